@@ -1,0 +1,21 @@
+"""LoRA training that survives the machine it runs on."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from trainer.errors import JobError
+    from trainer.events import Result
+    from trainer.recipe.schema import Recipe
+    from trainer.supervisor.api import cancel_job, check_job, fetch_job, resume_job, run_job
+
+__all__ = ["JobError", "Recipe", "Result", "cancel_job", "check_job", "fetch_job", "resume_job", "run_job"]
+
+_HOMES = {"JobError": "errors", "Recipe": "recipe.schema", "Result": "events"}
+
+
+def __getattr__(name: str) -> Any:
+    # Loaded on first use: the liveness probe and the worker import this package and need none of it.
+    if name not in __all__:
+        raise AttributeError(f"module 'trainer' has no attribute {name!r}")
+    return getattr(import_module(f"trainer.{_HOMES.get(name, 'supervisor.api')}"), name)

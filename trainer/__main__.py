@@ -1,0 +1,3 @@
+from trainer.entry.cli import main
+
+main()

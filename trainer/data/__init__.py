@@ -1,0 +1,1 @@
+"""Sources, images, captions and text rows: checked, frozen, and put in order."""

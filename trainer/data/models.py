@@ -1,0 +1,104 @@
+"""Finds a base model, pins what it is, and reads its small configuration files. No weights are loaded."""
+
+import hashlib
+import json
+import shutil
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from trainer.data.sources import fetch_source
+from trainer.data.walk import list_files
+from trainer.errors import JobError, describe
+from trainer.files import OnBytes, digest, ignore
+from trainer.recipe.paths import is_remote
+from trainer.redact import unsigned
+
+ROOT_FILES = ("config.json", "model_index.json")
+_MODEL_FILES = (".json", ".safetensors", ".model", ".jinja")
+_BLOCKS, _BLOCK_BYTES = 256, 1 << 14
+
+
+@dataclass(frozen=True)
+class BaseModel:
+    name: str  # safe to show
+    identity: str  # the hub commit, or a hash of the folder
+    folder: Path | None  # None while the weights are on the hub
+
+    def read_json(self, name: str) -> dict[str, Any] | None:
+        path = self.folder / name if self.folder else _hub_file(self.name, name, self.identity)
+        try:
+            return json.loads(path.read_bytes()) if path and path.is_file() else None
+        except ValueError as error:
+            raise JobError("model_invalid", f"{name} of {self.name} is not JSON: {error}") from None
+
+
+def is_hub_id(name: str) -> bool:
+    return not is_remote(name) and not Path(name).is_absolute()
+
+
+def find_model(
+    name: str, revision: str | None, scratch: Path, cache: Path, known: str | None = None, on_bytes: OnBytes = ignore
+) -> BaseModel:
+    """Downloads are kept in `cache`. `known` is the identity that a stored job expects."""
+    if is_hub_id(name):
+        path = next(filter(None, (_hub_file(name, file, revision) for file in ROOT_FILES)), None)
+        if path is None:
+            raise JobError("model_invalid", f"{name} is no folder here, and no model that the hub will serve")
+        return BaseModel(name, path.parent.name, None)  # the hub's cache names each snapshot after its commit
+    if known and (cache / known).is_dir():
+        return BaseModel(unsigned(name), known, cache / known)
+
+    source = fetch_source(name, scratch, on_bytes)
+    if source.is_file():
+        raise JobError("model_invalid", f"{unsigned(name)} is a single file. Give the model in its folder layout.")
+    roots = [path.parent for path in list_files(source) if path.name in ROOT_FILES]
+    if not roots:
+        raise JobError("model_invalid", f"{unsigned(name)} has neither {' nor '.join(ROOT_FILES)}")
+    folder = min(roots, key=lambda path: len(path.parts))
+    identity = folder_identity(folder)
+    if folder.is_relative_to(scratch):
+        cache.mkdir(parents=True, exist_ok=True)
+        try:
+            folder.rename(cache / identity)
+        except OSError:
+            if not (cache / identity).is_dir():
+                raise
+        shutil.rmtree(scratch, ignore_errors=True)
+        folder = cache / identity
+    return BaseModel(unsigned(name), identity, folder)
+
+
+def folder_identity(folder: Path) -> str:
+    """Hashes small files whole and 4 MB spread over each large one: reading gigabytes would delay every start."""
+    hashes = {}
+    for path in list_files(folder):
+        if path.suffix in _MODEL_FILES and path.is_file():
+            size, content = path.stat().st_size, hashlib.sha256()
+            with path.open("rb") as file:
+                for offset in range(0, size, max(size // _BLOCKS, _BLOCK_BYTES)):
+                    file.seek(offset)
+                    content.update(file.read(_BLOCK_BYTES))
+            hashes[str(path.relative_to(folder))] = [size, content.hexdigest()]
+    return digest(hashes)
+
+
+def _hub_file(repository: str, name: str, revision: str | None) -> Path | None:
+    import huggingface_hub as hub  # half a second, which jobs on local models need not pay
+
+    hub.utils.disable_progress_bars()
+    hub.utils.logging.set_verbosity_error()
+    try:
+        return Path(hub.hf_hub_download(repository, name, revision=revision))
+    except hub.errors.HFValidationError:
+        return None
+    except hub.errors.GatedRepoError:
+        raise JobError("model_invalid", f"{repository} is gated: accept its terms on the hub") from None
+    except (hub.errors.HfHubHTTPError, hub.errors.LocalEntryNotFoundError) as error:
+        response = getattr(error, "response", None) or getattr(error.__cause__, "response", None)
+        status = 503 if response is None else response.status_code
+        if hub.constants.HF_HUB_OFFLINE or (status < 500 and status != 429):
+            return None
+        raise JobError("source_unavailable", f"Cannot reach the hub for {repository}: {describe(error)}") from None
+    except hub.errors.EntryNotFoundError:
+        return None

@@ -1,0 +1,124 @@
+"""Causal language models from transformers."""
+
+from collections.abc import Callable, Sequence
+from functools import cached_property
+from pathlib import Path
+from typing import Any, ClassVar
+
+import torch
+from jinja2 import TemplateError
+from torch import Tensor, nn
+from torch.nn.utils.rnn import pad_sequence
+from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
+
+from trainer.data.findings import Sample
+from trainer.data.frozen import Dataset
+from trainer.errors import JobError
+from trainer.export.adapter import Adapter, Provenance
+from trainer.export.peft import write_peft
+from trainer.families.base import BadSample, Encoded, Family, Shape, Slot, loading
+from trainer.families.chat import Renderer
+from trainer.recipe.schema import Samples
+
+
+class CausalLM(Family):
+    hub_files: ClassVar = ["*.json", "*.txt", "*.model", "*.jinja", "*.tiktoken", "model*.safetensors"]
+    shard_size = 1024
+    cut_warning = "Rows longer than data.max_length, or than the model's context, are cut"
+
+    model: Any
+
+    @cached_property
+    def renderer(self) -> Renderer:
+        with loading("the tokenizer"):
+            tokenizer = AutoTokenizer.from_pretrained(self.folder, trust_remote_code=False)
+        if tokenizer.eos_token_id is None:
+            raise JobError("model_invalid", "The model's tokenizer has no end token")
+        return Renderer(tokenizer, use_template=self.data.template == "auto")
+
+    @cached_property
+    def max_length(self) -> int:
+        with loading("the model's configuration"):
+            config = AutoConfig.from_pretrained(self.folder, trust_remote_code=False)
+        return min(self.data.max_length, getattr(config, "max_position_embeddings", None) or self.data.max_length)
+
+    def encode(self, sample: Sample, dataset: Dataset) -> Encoded:
+        try:
+            ids, labels = self.renderer.tokens(sample.content)
+        except (TemplateError, TypeError) as error:
+            raise BadSample(f"the model's chat template refuses it ({error})") from None
+        tokens = torch.tensor([ids, labels], dtype=torch.int32)[:, : self.max_length].contiguous()
+        shape = Shape("text", tokens.shape[1], int(tokens[1, 1:].sum()), cut=len(ids) > self.max_length)
+        return Encoded({"tokens": tokens}, shape)
+
+    def load(self) -> nn.Module:
+        with loading("the model"):
+            self.model, report = AutoModelForCausalLM.from_pretrained(
+                self.folder,
+                dtype=self.dtype,
+                device_map=self.device,
+                use_safetensors=True,
+                trust_remote_code=False,
+                output_loading_info=True,
+            )
+        if missing := sorted(report["missing_keys"]):  # transformers would fill them with fresh random numbers
+            raise JobError("model_invalid", f"The model's files lack {len(missing)} weights, such as {missing[0]}")
+        self._head = next(
+            path for path, layer in self.model.named_modules() if layer is self.model.get_output_embeddings()
+        )
+        return self.model
+
+    def is_default_target(self, path: str) -> bool:
+        return path != self._head and not path.endswith((".gate", ".router"))  # an expert router stays as it is
+
+    def target_warnings(self, paths: Sequence[str]) -> list[str]:
+        return [f"lora.targets includes {self._head}; vLLM may refuse such an adapter"] * (self._head in paths)
+
+    def enable_gradient_checkpointing(self) -> None:
+        if not self.model.supports_gradient_checkpointing:
+            return
+        self.model.gradient_checkpointing_enable({"use_reentrant": False})
+        # Blocks recompute only in training mode. Set on them alone, it leaves the base model's dropout off.
+        for module in self.model.modules():
+            if getattr(module, "gradient_checkpointing", False):
+                module.training = True
+
+    def length(self, slot: Slot) -> int:
+        return slot.tensors["tokens"].shape[1]
+
+    def loss(self, slots: Sequence[Slot]) -> Tensor:
+        # Padding comes last, where causal attention never looks, so it needs no mask and no token of its own.
+        ids, labelled = pad_sequence([slot.tensors["tokens"].T for slot in slots], batch_first=True).long().unbind(-1)
+        rows, positions = labelled[:, 1:].nonzero().to(self.device).unbind(-1)
+        ids = ids.to(self.device)
+
+        def only_labelled(_: nn.Module, inputs: tuple[Tensor, ...]) -> tuple[Tensor]:
+            return (inputs[0][rows, positions][None],)
+
+        # The head is the largest layer, so it sees only the positions that predict a label.
+        with self.model.get_output_embeddings().register_forward_pre_hook(only_labelled):
+            logits = self.model(input_ids=ids, use_cache=False).logits[0]
+        return nn.functional.cross_entropy(logits.float(), ids[rows, positions + 1], reduction="none").sum()
+
+    def generate(self, prompt: str, seed: int, settings: Samples, tick: Callable[[], None]) -> str:
+        tokenizer = self.renderer.tokenizer
+        ids = torch.tensor([self.renderer.prompt(prompt)], device=self.device)
+        ends = self.model.generation_config.eos_token_id or []
+
+        def never_stop(so_far: Tensor, *_: Any, **__: Any) -> Tensor:
+            tick()
+            return so_far.new_zeros(1, dtype=torch.bool)
+
+        output = self.model.generate(
+            ids,
+            attention_mask=torch.ones_like(ids),
+            do_sample=False,
+            max_new_tokens=settings.max_new_tokens,
+            eos_token_id=[tokenizer.eos_token_id, *(ends if isinstance(ends, list) else [ends])],
+            pad_token_id=tokenizer.eos_token_id,
+            stopping_criteria=[never_stop],
+        )
+        return tokenizer.decode(output[0, ids.shape[1] :], skip_special_tokens=True).strip()
+
+    def export(self, adapter: Adapter, origin: Provenance, folder: Path) -> list[Path]:
+        return write_peft(adapter, origin, folder)

@@ -1,0 +1,45 @@
+"""Small helpers for local files and content hashes."""
+
+import hashlib
+import json
+import secrets
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, BinaryIO
+
+PARTIAL = ".partial-"
+
+OnBytes = Callable[[int], None]
+
+
+def ignore(*_: object) -> None:
+    """The callback of a caller that does not care."""
+
+
+def sha256_file(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def digest(value: Any) -> str:
+    """A hash of a JSON value that does not depend on key order."""
+    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()
+
+
+def copy_stream(source: Any, target: BinaryIO, on_bytes: OnBytes = ignore) -> None:
+    while block := source.read(1 << 18):
+        target.write(block)
+        on_bytes(len(block))
+
+
+@contextmanager
+def replacing(path: Path) -> Iterator[Path]:
+    """Yield a temporary path that becomes `path` on success and disappears on failure."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    partial = path.with_name(PARTIAL + secrets.token_hex(8))
+    try:
+        yield partial
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)

@@ -1,0 +1,48 @@
+"""How many cores this process may really use. A container often shows far more than its quota."""
+
+import math
+import os
+import platform
+from contextlib import suppress
+from pathlib import Path
+
+import psutil
+
+
+def offered_cores() -> int:
+    """Physical cores that this process may be scheduled on, unless OMP_NUM_THREADS says otherwise."""
+    if (asked := os.environ.get("OMP_NUM_THREADS", "")).isdigit() and int(asked):
+        return int(asked)
+    visible = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    return min(visible, psutil.cpu_count(logical=False) or visible)
+
+
+def thread_count(offered: int, root: Path = Path("/")) -> int:
+    return max(1, min([offered, *map(math.floor, cpu_quotas(root))]))
+
+
+def cpu_quotas(root: Path) -> list[float]:
+    """The quota, in cores, of each cgroup from this process's up to the root; cgroup v2 and v1."""
+    groups = {Path()}
+    with suppress(OSError):
+        for line in (root / "proc/self/cgroup").read_text().splitlines():
+            _, controllers, path = line.split(":", 2)
+            if not controllers or "cpu" in controllers.split(","):
+                groups |= {Path(path.lstrip("/")), *Path(path.lstrip("/")).parents}
+    quotas = []
+    for group in groups:
+        v2, v1 = root / "sys/fs/cgroup" / group, root / "sys/fs/cgroup/cpu" / group
+        for files in ([v2 / "cpu.max"], [v1 / "cpu.cfs_quota_us", v1 / "cpu.cfs_period_us"]):
+            with suppress(OSError, ValueError):  # absent, or "max"
+                quota, period = map(int, " ".join(file.read_text() for file in files).split())
+                if quota > 0:
+                    quotas.append(quota / period)
+    return quotas
+
+
+def cpu_name() -> str:
+    with suppress(OSError):
+        for line in Path("/proc/cpuinfo").read_text().splitlines():
+            if line.startswith("model name"):
+                return line.partition(":")[2].strip()
+    return platform.processor() or platform.machine()

@@ -1,0 +1,53 @@
+"""Files that are stored under their own hash and checked against it on the way back."""
+
+from pathlib import Path
+from typing import Any
+
+from trainer.errors import JobError
+from trainer.files import OnBytes, ignore, replacing, sha256_file
+from trainer.job.layout import Job
+from trainer.job.records import AttemptId
+from trainer.store.base import NotFound, Store
+
+
+def fetch_verified(store: Store, key: str, sha256: str, path: Path, on_bytes: OnBytes = ignore) -> None:
+    with replacing(path) as partial:
+        try:
+            store.download(key, partial, on_bytes)
+        except NotFound:
+            raise JobError("store_damaged", f"{store.uri(key)} is missing") from None
+        if sha256_file(partial) != sha256:
+            raise JobError("store_damaged", f"{store.uri(key)} does not match its hash")
+
+
+def publish(job: Job, key: str, path: Path, on_bytes: OnBytes = ignore) -> dict[str, Any]:
+    """Upload a file for the user and describe it as events do."""
+    job.store.upload(key, path, on_bytes)
+    size = path.stat().st_size
+    return {"name": path.name, "key": key, "uri": job.store.uri(key), "sha256": sha256_file(path), "bytes": size}
+
+
+def fetch_artifacts(store: Store, artifacts: list[dict[str, Any]], folder: Path) -> list[Path]:
+    paths = [folder / Path(artifact["name"]).name for artifact in artifacts]
+    for artifact, path in zip(artifacts, paths, strict=True):
+        fetch_verified(store, artifact["key"], artifact["sha256"], path)
+    return paths
+
+
+def save_shard(job: Job, attempt: AttemptId, fingerprint: str, path: Path, on_bytes: OnBytes = ignore) -> None:
+    job.store.upload(job.key("cache", fingerprint[:16], attempt, f"{sha256_file(path)}.{path.name}"), path, on_bytes)
+
+
+def fetch_shards(job: Job, fingerprint: str, folder: Path, on_bytes: OnBytes = ignore) -> list[str]:
+    """Bring back the encoded samples. Returns the names of damaged shards, which the worker will encode again."""
+    damaged = []
+    for entry in job.store.list(job.key("cache", fingerprint[:16], "")):  # the earliest attempt's copy wins
+        sha256, _, name = entry.key.rpartition("/")[2].partition(".")
+        if len(sha256) == 64 and not (folder / name).exists():
+            try:
+                fetch_verified(job.store, entry.key, sha256, folder / name, on_bytes)
+            except JobError as error:
+                if error.code != "store_damaged":
+                    raise
+                damaged.append(name)
+    return [name for name in damaged if not (folder / name).exists()]

@@ -1,0 +1,34 @@
+"""Budget arithmetic. Each claim carries the totals before it, so only the last attempt is ever read."""
+
+from typing import NamedTuple
+
+from trainer.errors import CRASHED, JobError
+from trainer.job.records import Beat, Claim, Ending
+
+
+class Spent(NamedTuple):
+    strikes: int = 0  # attempts in a row that died with no new checkpoint
+    refusals: int = 0  # refusals since an accepted host last wrote a checkpoint
+    seconds: float = 0.0
+
+
+def tally(claim: Claim, ending: Ending | None, beat: Beat | None, checkpointed: bool) -> Spent:
+    """The totals after an attempt. One that left no ending was killed, and is charged up to its next heartbeat."""
+    outcome = ending.outcome if ending else CRASHED
+    seconds = ending.seconds if ending else (beat.seconds if beat else 0) + claim.heartbeat_seconds
+    strikes = 0 if checkpointed else claim.strikes + (outcome == CRASHED)
+    refusals = claim.refusals + 1 if outcome == "refused" else 0 if checkpointed else claim.refusals
+    return Spent(strikes, refusals, claim.seconds + seconds)
+
+
+def exhausted(spent: Spent, last: Ending | None, max_attempts: int, total_seconds: float | None) -> JobError | None:
+    if spent.strikes >= max_attempts:
+        cause = f"{last.error['code']}: {last.error['message']}" if last and last.error else "it vanished"
+        return JobError("max_attempts", f"{spent.strikes} attempts in a row made no checkpoint. The last one: {cause}")
+    if total_seconds is not None and spent.seconds >= total_seconds:
+        return out_of_time(total_seconds)
+    return None
+
+
+def out_of_time(total_seconds: float) -> JobError:
+    return JobError("total_seconds", f"The job has used its limits.total_seconds of {total_seconds:g}")

@@ -1,0 +1,103 @@
+"""Checkpoints in the store: committed by their manifest, verified on the way back, pruned behind a newer one."""
+
+from collections.abc import Callable, Collection, Iterable
+from pathlib import Path
+from typing import NamedTuple
+
+from trainer.errors import JobError, listing
+from trainer.files import OnBytes, ignore, sha256_file
+from trainer.job.layout import Job
+from trainer.job.records import AttemptId, Manifest
+from trainer.store.base import NotFound
+
+STATE, MANIFEST = "state.safetensors", "manifest.json"
+
+
+class Ref(NamedTuple):
+    """Sorts by step, never by time."""
+
+    step: int
+    attempt: AttemptId
+
+    def key(self, job: Job, name: str) -> str:
+        return job.key("checkpoints", self.attempt, f"{self.step:09d}", name)
+
+
+def survey(job: Job) -> dict[Ref, bool]:
+    """Every checkpoint that has any object, and whether it is committed."""
+    found: dict[Ref, bool] = {}
+    prefix = job.key("checkpoints/")
+    for entry in job.store.list(prefix):
+        try:
+            attempt, step, name = entry.key.removeprefix(prefix).split("/")
+            ref = Ref(int(step), AttemptId.parse(attempt))
+        except ValueError:  # not ours, such as a file manager's .DS_Store
+            continue
+        found[ref] = found.get(ref, False) or name == MANIFEST
+    return found
+
+
+def committed(job: Job) -> list[Ref]:
+    """Newest first."""
+    return sorted((ref for ref, done in survey(job).items() if done), reverse=True)
+
+
+def wrote_checkpoint(job: Job, attempt: AttemptId) -> bool:
+    return any(entry.key.endswith(MANIFEST) for entry in job.store.list(job.key("checkpoints", attempt, "")))
+
+
+def commit(job: Job, ref: Ref, state: Path, fingerprint: str, on_bytes: OnBytes = ignore) -> None:
+    manifest = Manifest(ref.step, fingerprint, sha256_file(state), state.stat().st_size)
+    job.store.upload(ref.key(job, STATE), state, on_bytes)
+    job.store.put(ref.key(job, MANIFEST), manifest.encode())
+
+
+def restore(
+    job: Job, fingerprint: str, target: Path, on_damage: Callable[[Ref, str], None], on_bytes: OnBytes = ignore
+) -> int:
+    """Download the newest checkpoint that verifies and return its step; 0 if the job has none at all."""
+    damaged: dict[Ref, str] = {}
+    # Listed afresh each time: a dying predecessor may prune one checkpoint behind a newer one as we read.
+    while untried := [ref for ref in committed(job) if ref not in damaged]:
+        ref = untried[0]
+        problem = _fetch(job, ref, fingerprint, target, on_bytes)
+        if problem is None:
+            return ref.step
+        if survey(job).get(ref):
+            damaged[ref] = problem
+            on_damage(ref, problem)
+    if damaged:
+        lines = [f"step {ref.step}: {problem}" for ref, problem in damaged.items()]
+        raise JobError("store_damaged", listing("The job has checkpoints and none of them verifies", lines))
+    return 0
+
+
+def _fetch(job: Job, ref: Ref, fingerprint: str, target: Path, on_bytes: OnBytes) -> str | None:
+    try:
+        manifest = Manifest.decode(job.store.get(ref.key(job, MANIFEST)))
+        if (manifest.step, manifest.fingerprint) != (ref.step, fingerprint):
+            return "its manifest belongs to another step or job"
+        job.store.download(ref.key(job, STATE), target, on_bytes)
+    except NotFound:
+        return "a file is missing"
+    except JobError as error:
+        if error.code not in ("store_damaged", "format_too_new"):  # the claim has vouched for the format
+            raise
+        return "its manifest is unreadable"
+    return None if sha256_file(target) == manifest.sha256 else "its content does not match its hash"
+
+
+def expendable(found: dict[Ref, bool], newest: Ref, keep: int, damaged: Collection[Ref]) -> list[Ref]:
+    """What may go now that `newest` is committed. Never a successor's, and never a sound one further on."""
+    ours = {ref: done for ref, done in found.items() if ref.attempt <= newest.attempt and ref != newest}
+    sound = sorted((ref for ref, done in ours.items() if done and ref not in damaged), reverse=True)
+    ahead = [ref for ref in sound if ref.step > newest.step]
+    kept = {*ahead, *sound[len(ahead) :][: keep - 1]}
+    return sorted(ref for ref in ours if ref not in kept)
+
+
+def prune(job: Job, newest: Ref, keep: int, damaged: Iterable[Ref] = ()) -> None:
+    for ref in expendable(survey(job), newest, keep, set(damaged)):
+        # The manifest goes first, so that a half-deleted checkpoint is absent and not damaged.
+        job.store.delete(ref.key(job, MANIFEST))
+        job.store.delete(ref.key(job, STATE))

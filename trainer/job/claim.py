@@ -1,0 +1,155 @@
+"""One owner per job: waiting out the holder, deciding whether another attempt is due, and fencing zombies."""
+
+import secrets
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from trainer.errors import JobError
+from trainer.files import ignore
+from trainer.host.identity import is_dead
+from trainer.job.budgets import Spent, exhausted, tally
+from trainer.job.checkpoints import wrote_checkpoint
+from trainer.job.layout import Control, Job, claim_name
+from trainer.job.records import Claim, Ending
+
+PERIODS_TO_TAKEOVER = 3
+# An attempt that was killed sent events after its last heartbeat. A verdict is numbered past all of them.
+UNSEEN_EVENTS = 1_000_000
+
+
+@dataclass(frozen=True)
+class Candidate:
+    """A process that wants the job, and its terms."""
+
+    worker: str
+    process: dict[str, Any]
+    heartbeat_seconds: float
+    max_attempts: int
+    total_seconds: float | None = None
+    takeover: bool = False
+    retry_failed: bool = False  # `resume` tries again after a fault that a plain rerun only reports
+
+
+class Settled(Exception):
+    """The job has a stored outcome that stands."""
+
+    def __init__(self, ending: Ending) -> None:
+        self.ending = ending
+
+
+class Closed(Exception):
+    """No attempt may follow attempt `number`, for a reason that is not stored yet."""
+
+    def __init__(self, error: JobError, number: int, seq: int) -> None:
+        self.error, self.number, self.seq = error, number, seq
+
+
+def acquire(
+    job: Job, me: Candidate, after: Claim | None = None, on_doubt: Callable[[], None] = ignore
+) -> tuple[Claim, int]:
+    """Claim the next attempt; returns it with the last event number known. Raises Settled, Closed, or busy.
+
+    `after` is the caller's own previous attempt. `on_doubt` is called once the holder has missed a beat.
+    """
+    control = job.control()
+    if after:
+        check_superseded(control, after)
+    holder = None if control.succeeded else control.claim()
+    if holder and not (after or me.takeover or control.outcome(holder) or is_dead(holder.process)):
+        control = _outwait(job, holder, on_doubt)
+    if result := control.result():
+        raise Settled(result)
+
+    spent, seq = _admit(control, holder, me)
+    claim = Claim(
+        control.number + 1, secrets.token_hex(6), me.worker, me.process, job.clock.wall(), me.heartbeat_seconds, *spent
+    )
+    winner = Claim.decode(job.settle(claim_name(claim.number), claim.encode()))
+    if winner.token != claim.token:
+        raise _busy(job, winner)
+    return claim, seq
+
+
+def _outwait(job: Job, holder: Claim, on_doubt: Callable[[], None]) -> Control:
+    """Returns once the holder has ended, or its heartbeat has stood still for long enough on our own clock."""
+    key, period = job.beat_key(holder.attempt), holder.heartbeat_seconds
+    first = job.store.find(key)
+    since = job.clock.now()
+    while True:
+        job.clock.sleep(min(period / 4, 1))
+        still = job.clock.now() - since  # taken first: slow reads must not count against the holder
+        moved = job.store.find(key) != first
+        control = job.control()
+        if control.succeeded:
+            return control
+        if control.number > holder.number:
+            raise _busy(job, control.claim() or holder)
+        ending = control.outcome(holder)
+        if ending and ending.event:
+            return control
+        if moved or ending:  # an ending without an event is a crash, and the holder is restarting
+            raise _busy(job, holder)
+        if still >= PERIODS_TO_TAKEOVER * period:
+            return control
+        if still > 1.25 * period:
+            on_doubt()
+
+
+def _admit(control: Control, last: Claim | None, me: Candidate) -> tuple[Spent, int]:
+    """Raises unless a new attempt is due."""
+    job, spent, seq, ending = control.job, Spent(), 0, None
+    if last:
+        ending = control.ending(last)
+        beat = None if ending else job.beat(last.attempt)
+        spent = tally(last, ending, beat, wrote_checkpoint(job, last.attempt))
+        seq = ending.seq if ending else beat.seq if beat else 0
+
+    if control.cancels:
+        error: JobError | None = cancelled(job)
+    else:
+        error = exhausted(spent, ending, me.max_attempts, me.total_seconds)
+        fault = ending and ending.outcome == "failed" and ending.error and ending.error["code"] != "total_seconds"
+        if ending and fault and not me.retry_failed:
+            raise Settled(ending)
+    if error is None:
+        return spent, seq
+    if stored := control.verdict(error.outcome):
+        raise Settled(stored)
+    if ending and ending.error and ending.error["code"] == error.code:
+        raise Settled(ending)
+    if failure := control.verdict("failed"):
+        raise Closed(error, control.number, failure.seq)
+    raise Closed(error, control.number, seq + (UNSEEN_EVENTS if last and not ending else 0))
+
+
+def check_superseded(control: Control, claim: Claim) -> None:
+    if control.number > claim.number:
+        raise JobError("superseded", f"Attempt {control.number} has taken over from attempt {claim.number}")
+
+
+def check_owner(job: Job, claim: Claim) -> None:
+    """Raises unless the attempt should go on."""
+    control = job.control()
+    check_superseded(control, claim)
+    if ending := control.result() or control.verdict("failed"):
+        raise Settled(ending)
+    if control.cancels:
+        raise Settled(verdict) if (verdict := control.verdict("cancelled")) else cancelled(job)
+
+
+def request_cancel(job: Job) -> None:
+    job.store.put(job.key("control", f"cancel-{secrets.token_hex(6)}"), b"")
+
+
+def withdraw_cancel(job: Job) -> None:
+    for key in job.control().cancels:
+        job.store.delete(key)
+
+
+def cancelled(job: Job) -> JobError:
+    return JobError("cancelled", f"Job {job.id} was cancelled")
+
+
+def _busy(job: Job, holder: Claim) -> JobError:
+    return JobError("busy", f"Job {job.id} is running as attempt {holder.number} on {holder.worker}")

@@ -1,0 +1,30 @@
+"""What the first attempt fixed about a job. Later attempts, and later releases, train exactly this."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from trainer.files import digest
+
+
+@dataclass(frozen=True)
+class Frozen:
+    family: str
+    model: str  # the hub commit, or a hash of the folder
+    dataset: str
+    init: str | None
+    settings: dict[str, Any]  # the training settings that the recipe gave
+    resolved: dict[str, Any]  # and those that it left to the family
+    samples: int
+    total_steps: int
+
+    @property
+    def fingerprint(self) -> str:
+        return digest([self.model, self.dataset, self.init, self.settings | self.resolved])
+
+
+def dataset_key(sha256: str) -> str:
+    return f"datasets/{sha256}.tar"
+
+
+def init_key(sha256: str, name: str) -> str:
+    return f"adapters/{sha256}/{name}"

@@ -1,0 +1,48 @@
+"""A job's events in the store: chunks of JSON lines that sort in the order they were written."""
+
+import json
+from collections.abc import Iterable, Iterator
+
+from trainer.events import Event, outcome_of, to_line
+from trainer.job.layout import Job
+
+
+def write_chunk(job: Job, writer: object, events: Iterable[Event]) -> None:
+    """`writer` is an attempt, or sorts directly after one. Repeating a write is harmless."""
+    lines = list(events)
+    name = f"{lines[0]['data']['seq']:012d}.jsonl"
+    job.store.put(job.key("events", writer, name), "".join(to_line(event) + "\n" for event in lines).encode())
+
+
+class History:
+    """Reads each stored event once."""
+
+    def __init__(self, job: Job) -> None:
+        self._job = job
+        self._sizes: dict[str, int] = {}
+
+    def unread(self) -> Iterator[Event]:
+        for entry in self._job.store.list(self._job.key("events/")):
+            done = self._sizes.get(entry.key, 0)  # a chunk grows when its write is repeated with later events
+            if entry.key.endswith(".jsonl") and entry.size > done:
+                data = self._job.store.get(entry.key)
+                self._sizes[entry.key] = len(data)
+                yield from map(json.loads, data[done:].splitlines())
+
+
+def read_history(job: Job, follow: bool = False) -> Iterator[Event]:
+    """Every stored event. With `follow`, it goes on until the job has an outcome."""
+    history, outcomes = History(job), []
+    while True:
+        control = job.control()
+        if not control.number:
+            raise job.unknown()
+        ending = control.outcome(control.claim())
+        for event in history.unread():
+            outcomes += [event] * bool(outcome_of(event))
+            yield event
+        if ending and ending.event and ending.event not in outcomes:  # its attempt died before writing it here too
+            yield ending.event
+        if not follow or (ending and ending.event):
+            return
+        job.clock.sleep(1)

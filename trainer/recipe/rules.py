@@ -1,0 +1,37 @@
+"""Which settings decide the adapter, and so may not change under one job id."""
+
+from typing import Any
+
+from trainer.recipe.load import setting_keys
+from trainer.recipe.paths import INPUT_KEYS, value_at
+from trainer.recipe.schema import Recipe
+
+_OPERATIONAL = (
+    "train.micro_batch_size",
+    "train.gradient_checkpointing",
+    "train.deterministic",
+    "train.validation_steps",
+    "train.processes",
+)
+# Inputs are compared by content, not by where they are.
+TRAINING_KEYS = tuple(
+    key
+    for key in setting_keys()
+    if key.startswith(("data.", "lora.", "train.")) and key not in (*_OPERATIONAL, *INPUT_KEYS)
+)
+_DEFAULTS = Recipe.model_validate({"model": {"name": "-"}, "data": {"source": "-"}})
+
+
+def training_settings(recipe: Recipe) -> dict[str, Any]:
+    """Only what differs from the defaults, so that a setting added by a later release changes no job's id."""
+    return {key: value_at(recipe, key) for key in TRAINING_KEYS if value_at(recipe, key) != value_at(_DEFAULTS, key)}
+
+
+def changed_settings(asked: Recipe, stored: Recipe, resolved: dict[str, Any]) -> list[str]:
+    """Spelling out a default that the stored job resolved for itself is no change."""
+    changes = []
+    for key in TRAINING_KEYS:
+        before, now = value_at(stored, key), value_at(asked, key)
+        if now != before and now != resolved.get(key, before):
+            changes.append(f"{key} was {resolved.get(key, before)!r}, now {'unset' if now is None else repr(now)}")
+    return changes

@@ -1,0 +1,30 @@
+"""Fills `${name}` into parsed values, so that a variable can never change a recipe's structure."""
+
+import re
+from typing import Any
+
+_PLACEHOLDER = re.compile(r"\$(\$)?\{(\w+)\}")
+MAX_PLACEHOLDERS = 100
+
+
+def fill_variables(raw: dict[str, Any]) -> dict[str, Any]:
+    variables = raw["variables"]
+
+    def replace(match: re.Match[str], where: str) -> str:
+        escaped, name = match.groups()
+        if escaped:
+            return match[0][1:]
+        if variables.get(name) is None:
+            raise ValueError(f"{where} uses ${{{name}}}, which has no value under `variables`")
+        return str(variables[name])
+
+    def fill(value: Any, where: str) -> Any:
+        if isinstance(value, str):
+            if value.count("${") > MAX_PLACEHOLDERS:
+                raise ValueError(f"{where} uses more than {MAX_PLACEHOLDERS} variables")
+            return _PLACEHOLDER.sub(lambda match: replace(match, where), value)
+        if isinstance(value, dict):
+            return {key: fill(item, f"{where}.{key}") for key, item in value.items()}
+        return [fill(item, where) for item in value] if isinstance(value, list) else value
+
+    return {key: value if key == "variables" else fill(value, key) for key, value in raw.items()}

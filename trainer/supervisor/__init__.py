@@ -1,0 +1,1 @@
+"""Everything around the training: claim, heartbeat, watchdog, uploads, webhooks, budgets. No torch."""

@@ -1,0 +1,261 @@
+"""Leads one worker from its start to a stored adapter. This thread may block; attempt.py watches over it."""
+
+import queue
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+from trainer.clock import SYSTEM
+from trainer.data.adapters import WEIGHTS
+from trainer.errors import JobError
+from trainer.families.catalog import FAMILIES
+from trainer.host.report import Report
+from trainer.job import blobs, checkpoints
+from trainer.job.checkpoints import Ref
+from trainer.job.claim import check_owner
+from trainer.job.frozen import Frozen
+from trainer.protocol import Message
+from trainer.recipe.paths import is_remote
+from trainer.supervisor.context import Context
+from trainer.supervisor.gate import Gate
+from trainer.supervisor.process import WorkerProcess
+from trainer.supervisor.threads import Task
+from trainer.supervisor.uploads import Uploads
+
+
+class Driver:
+    def __init__(self, context: Context, worker: WorkerProcess, folder: Path) -> None:
+        self._context, self._worker, self._folder = context, worker, folder
+        self._run = run = context.run
+        self._job, self._intake = run.job, run.intake
+        self._inbox: queue.Queue[Message] = queue.Queue()
+        self._damaged: list[Ref] = []
+        self._start_seconds = 0.0
+        self._can_prune = True
+        self.uploads = Uploads(self._commit, context.abort)
+        self.gate = Gate(run.quick_job.store, run.recipe.host, lambda: context.claim.refusals, context.warn)
+        Task(self._listen)
+
+    def drive(self) -> list[dict[str, Any]]:
+        """Returns the stored artifacts."""
+        context = self._context
+        self._load()
+        self._train_from(self._restore())
+        try:
+            done = self._expect("done")
+        except JobError:
+            context.enter("upload", on_store=True)
+            self.uploads.drain()  # a checkpoint that the worker finished before it stopped or died still counts
+            raise
+        context.enter("upload", on_store=True)
+        self.uploads.drain()
+        artifacts = [self._publish("artifacts", Path(name)) for name in done["files"]]
+        check_owner(self._job, context.claim)
+        return artifacts
+
+    @property
+    def _frozen(self) -> Frozen:
+        assert self._intake.frozen
+        return self._intake.frozen
+
+    def _load(self) -> None:
+        context, intake, materials = self._context, self._intake, self._intake.materials
+        if intake.frozen:
+            self.uploads.add(lambda: intake.register(self._job, context.claim.attempt, context.uploaded))
+        else:
+            context.enter("upload", on_store=True)
+            intake.register(self._job, context.claim.attempt, context.uploaded)
+            if not is_remote(self._run.recipe.model.name):  # before the gate, so that a refused job resumes by id
+                self._freeze()
+
+        context.enter("start", on_store=True)
+        self.gate.check_blocks()
+        if intake.frozen:
+            context.enter("download", on_store=True)
+            materials.restore(intake.frozen, context.downloaded)
+            for name in blobs.fetch_shards(self._job, self._frozen.fingerprint, self._cache, context.downloaded):
+                context.warn("cache_damaged", f"The stored cache file {name} is damaged and will be encoded again")
+        self.gate.examine(self._measure)
+
+        self._freeze()
+        context.enter("download")
+        model, frozen = materials.read_model(context.downloaded, self._frozen), self._frozen
+        if model.identity != frozen.model:
+            raise JobError("job_conflict", f"The files of {model.name} have changed since the job began")
+        assert materials.dataset
+        spec = {
+            "job_id": self._job.id,
+            "recipe": intake.worker_recipe(),
+            "family": FAMILIES[frozen.family].implementation,
+            "model_folder": model.folder and str(model.folder),
+            "revision": None if model.folder else model.identity,
+            "dataset": str(materials.dataset.folder),
+            "init": frozen.init and str(materials.init_folder / WEIGHTS),
+            "cache": str(self._cache),
+            "out": str(self._folder),
+            "total_steps": frozen.total_steps,
+        }
+        context.enter("load")
+        self._worker.channel.send("load", spec=spec)
+        for warning in intake.warnings(frozen.total_steps):
+            context.warn("input", warning)
+        self._expect("loaded")
+
+    @property
+    def _cache(self) -> Path:
+        return self._run.folder / "cache"
+
+    def _freeze(self) -> None:
+        context = self._context
+        if not self._intake.frozen:
+            context.enter("download")
+            frozen = self._intake.materials.describe(context.downloaded)
+            context.enter("upload", on_store=True)
+            self._intake.freeze(self._job, context.claim.attempt, frozen, context.uploaded)
+
+    def _measure(self) -> Report:
+        self._context.enter("start")
+        self._request_benchmark()
+        report = Report(**self._expect("bench")["report"])
+        self._context.enter("bench", on_store=True)  # the ledger is read next
+        return report
+
+    def _request_benchmark(self) -> None:
+        recipe = self._run.recipe
+        device, precision = recipe.host.device, recipe.train.precision
+        self._worker.channel.send("bench", device=device, precision=precision, scratch=str(self._folder))
+
+    def _restore(self) -> Path | None:
+        context, path = self._context, self._folder / "restored.safetensors"
+
+        def on_damage(ref: Ref, problem: str) -> None:
+            self._damaged.append(ref)
+            context.warn("checkpoint_damaged", f"The checkpoint of step {ref.step} is skipped: {problem}")
+
+        context.enter("download", on_store=True)
+        check_owner(self._job, context.claim)
+        step = checkpoints.restore(self._job, self._frozen.fingerprint, path, on_damage, context.downloaded)
+        context.step = context.durable_step = step
+        return path if step else None
+
+    def _train_from(self, checkpoint: Path | None) -> None:
+        context, report = self._context, self.gate.report
+        context.enter("load")
+        self._worker.channel.send("train", checkpoint=checkpoint and str(checkpoint))
+        started = self._expect("started")
+        context.training = True
+        self._start_seconds = round(SYSTEM.now() - context.began, 2)
+        assert report
+        context.emit(
+            "started",
+            from_step=started["step"],
+            total_steps=self._frozen.total_steps,
+            worker=context.claim.worker,
+            start_seconds=self._start_seconds,
+            host=asdict(report),
+        )
+        timings = {"start_seconds": self._start_seconds, "download_mb_per_second": context.transfer.mb_per_second}
+        self.uploads.add(lambda: self.gate.record(**timings))
+
+    def _listen(self) -> None:
+        """Progress is noted here, where nothing blocks, so that a slow store cannot look like a hung worker."""
+        context = self._context
+        try:
+            for message in self._worker.channel:
+                match message["kind"]:
+                    case "phase":
+                        context.enter(message["name"])
+                    case "tick":
+                        context.watchdog.tick(message["warming"])
+                    case "downloaded":
+                        context.downloaded(message["bytes"])
+                    case kind:
+                        if kind == "step":
+                            context.watchdog.tick()
+                        self._inbox.put(message)
+        finally:
+            self._inbox.put({"kind": "gone"})
+
+    def _expect(self, kind: str) -> Message:
+        """Handles the worker's messages until one of this kind."""
+        while True:
+            try:
+                message = self._inbox.get(timeout=1)
+            except queue.Empty:
+                # Something that the worker started may be holding its socket open.
+                message = {"kind": "gone" if self._worker.has_exited() else "nothing"}
+            if message["kind"] == kind:
+                return message
+            self._handle(message)
+
+    def _handle(self, message: Message) -> None:
+        context = self._context
+        match message["kind"]:
+            case "step":
+                self._on_step(message)
+            case "checkpoint":
+                self.uploads.add_checkpoint(message["step"], Path(message["path"]))
+            case "shard":
+                self.uploads.add(lambda: self._save_shard(Path(message["path"])))
+            case "validation":
+                context.emit("validation", step=message["step"], loss=message["loss"])
+            case "sample" if "text" in message:
+                context.emit("sample", step=message["step"], prompt=message["prompt"], text=message["text"])
+            case "sample":
+                self.uploads.add(lambda: self._save_sample(message))
+            case "warning":
+                context.warn(message["code"], message["message"])
+            case "bench":
+                self._on_benchmark(Report(**message["report"]))
+            case "stopped":
+                raise context.stop_reason or JobError("interrupted", "The worker was asked to stop")
+            case "error":
+                raise JobError(message["code"], message["message"])
+            case "gone":
+                raise self._worker.death()
+
+    def _on_step(self, message: Message) -> None:
+        context, total = self._context, self._frozen.total_steps
+        context.step = message["step"]
+        context.pace.add(message["seconds"], message["work"], message["warming"])
+        left = total - context.step
+        figures = {name: message[name] for name in ("step", "loss", "learning_rate", "grad_norm")}
+        eta = round(left * (context.pace.step_seconds or 0), 1)
+        context.emit(
+            "progress", **figures, total_steps=total, eta_seconds=eta, step_seconds=round(message["seconds"], 4)
+        )
+        if self.gate.wants_benchmark(context.pace, left, self._start_seconds):
+            self._request_benchmark()
+
+    def _on_benchmark(self, report: Report) -> None:
+        try:
+            if self.gate.needs_second_look(report):
+                self._request_benchmark()
+        except JobError as error:
+            self._context.request_stop(refusal := error)
+            self.uploads.add(lambda: self.gate.quarantine(refusal))
+
+    def _commit(self, step: int, path: Path) -> None:
+        context = self._context
+        ref = Ref(step, context.claim.attempt)
+        checkpoints.commit(self._job, ref, path, self._frozen.fingerprint, context.uploaded)
+        check_owner(self._job, context.claim)  # a zombie announces nothing and prunes nothing
+        context.durable_step = step
+        context.emit("checkpoint", step=step)
+        try:
+            checkpoints.prune(self._run.quick_job, ref, self._run.recipe.checkpoint.keep, self._damaged)
+        except JobError as error:  # the next prune catches up
+            if self._can_prune and error.code == "store_invalid":
+                self._can_prune = False
+                context.warn("prune_failed", f"Old checkpoints cannot be deleted: {error.message}")
+
+    def _save_shard(self, path: Path) -> None:
+        blobs.save_shard(self._job, self._context.claim.attempt, self._frozen.fingerprint, path, self._context.uploaded)
+
+    def _save_sample(self, message: Message) -> None:
+        stored = self._publish("samples", Path(message["path"]))
+        self._context.emit("sample", step=message["step"], prompt=message["prompt"], **stored)
+
+    def _publish(self, folder: str, path: Path) -> dict[str, Any]:
+        key = self._job.key(folder, self._context.claim.attempt, path.name)
+        return blobs.publish(self._job, key, path, self._context.uploaded)

@@ -1,0 +1,145 @@
+"""Finds which job a recipe means, and holds it to what that job has frozen."""
+
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from trainer.data.models import is_hub_id
+from trainer.errors import JobError, listing
+from trainer.files import OnBytes, digest
+from trainer.job.checkpoints import committed
+from trainer.job.frozen import Frozen
+from trainer.job.inputs import Stored, load_inputs, recall_name, remember_name, save_inputs
+from trainer.job.layout import Job
+from trainer.job.records import AttemptId
+from trainer.recipe.ids import derive_job_id
+from trainer.recipe.paths import INPUT_KEYS, is_remote, value_at, with_values
+from trainer.recipe.rules import changed_settings, training_settings
+from trainer.recipe.schema import Recipe
+from trainer.redact import unsigned
+from trainer.store.base import Store
+from trainer.supervisor.materials import Materials
+
+_GONE = ("source_missing", "source_unavailable")
+
+
+class Intake:
+    def __init__(self, recipe: Recipe, store: Store, folder: Path, by_id: bool = False) -> None:
+        """With `by_id`, sources that the recipe has not moved are not read again."""
+        self.recipe, self._store, self.by_id = recipe, store, by_id
+        self.materials = Materials(recipe, store, folder)
+        self.frozen: Frozen | None = None  # as it stands in the store
+        self._seen: Frozen | None = None
+        self._warnings: list[str] = []
+
+    def identify(self, on_bytes: OnBytes) -> str:
+        """Checks all that can be checked without a claim, so that bad input leaves nothing in the store."""
+        job_id = self.recipe.job_id or self._derive_id(on_bytes)
+        job = Job(self._store, job_id)
+        self._compare(job, load_inputs(job), on_bytes)
+        # Downloads wait for the claim, so that they are seen in the job's heartbeat.
+        if not self.frozen and not any(map(is_remote, _locations(self.recipe).values())):
+            self.materials.describe(on_bytes)
+        return job_id
+
+    def register(self, job: Job, attempt: AttemptId, on_bytes: OnBytes) -> None:
+        """Store the recipe, as the owner. Another recipe may have frozen the job since we last looked."""
+        if not self.frozen and (stored := load_inputs(job)) and stored.frozen != self._seen:
+            self._compare(job, stored, on_bytes)
+        save_inputs(job, attempt, with_values(self.recipe, {"job_id": job.id}), self.frozen)
+
+    def freeze(self, job: Job, attempt: AttemptId, frozen: Frozen, on_bytes: OnBytes) -> None:
+        self.materials.upload(frozen, on_bytes)
+        if self.recipe.job_id is None:
+            remember_name(job, self._name())
+        save_inputs(job, attempt, with_values(self.recipe, {"job_id": job.id}), frozen)
+        self.frozen = frozen
+
+    def worker_recipe(self) -> dict[str, Any]:
+        assert self.frozen
+        values = self.frozen.resolved | _locations(self.recipe) | {"webhook.url": None}
+        if "train.steps" in values or "train.epochs" in values:
+            values = {"train.steps": None, "train.epochs": None} | values
+        return with_values(self.recipe, values).model_dump(mode="json")
+
+    def warnings(self, total_steps: int) -> list[str]:
+        staged, warmup = self.materials.staged, self.recipe.train.warmup_steps
+        found = [*self._warnings, *(staged.findings.warnings if staged else [])]
+        return found + [f"The warm-up of {warmup} steps outlasts the job's {total_steps}"] * (warmup > total_steps)
+
+    def _derive_id(self, on_bytes: OnBytes) -> str:
+        name = self.recipe.model.name
+        try:
+            content = [self.materials.read_data(on_bytes).digest, self.materials.read_init(on_bytes)]
+            # A local model counts by its content, so that the id is the same wherever the folder lies.
+            local = not is_remote(name) and not is_hub_id(name)
+            model = self.materials.read_model(on_bytes).identity if local else unsigned(name)
+        except JobError as error:
+            if error.code in _GONE and (known := recall_name(self._store, self._name())):
+                return known
+            raise
+        fingerprint = digest([model, self.recipe.model.revision, content, training_settings(self.recipe)])
+        return derive_job_id("local" if local else unsigned(name), fingerprint)
+
+    def _name(self) -> str:
+        return digest([_locations(self.recipe), self.recipe.model.revision, training_settings(self.recipe)])[:32]
+
+    def _compare(self, job: Job, stored: Stored | None, on_bytes: OnBytes) -> None:
+        if not stored or not (frozen := stored.frozen):
+            return
+        self._seen = frozen
+        before, now = _locations(stored.recipe), _locations(self.recipe)
+
+        def differs(keys: tuple[str, ...], check: Callable[[], list[str]]) -> list[str]:
+            moved = any(before.get(key) != now.get(key) for key in keys)
+            try:
+                return check() if moved or not self.by_id else []
+            except JobError as error:
+                if moved or error.code not in _GONE:
+                    raise
+                self._warnings.append(f"{error.message}. The copy in the store is used.")
+                return []
+
+        def init_changes() -> list[str]:
+            return ["lora.init_from is another adapter"] * (self.materials.read_init(on_bytes) != frozen.init)
+
+        changes = changed_settings(self.recipe, stored.recipe, frozen.resolved)
+        changes += differs(("data.source", "data.validation"), lambda: self._data_changes(frozen, on_bytes))
+        changes += differs(("lora.init_from",), init_changes)
+        changes += self._model_changes(job, stored.recipe, frozen, on_bytes)
+        if not changes:
+            self.frozen = frozen
+        elif not _never_trained(job):
+            raise JobError("job_conflict", listing(f"Job {job.id} was started with other settings or data", changes))
+
+    def _data_changes(self, frozen: Frozen, on_bytes: OnBytes) -> list[str]:
+        staged = self.materials.read_data(on_bytes)
+        if staged.digest == frozen.dataset:
+            return []
+        return staged.dataset.changes_since(self.materials.stored_dataset(frozen, on_bytes))
+
+    def _model_changes(self, job: Job, stored: Recipe, frozen: Frozen, on_bytes: OnBytes) -> list[str]:
+        before, now = stored.model, self.recipe.model
+        same_place = unsigned(now.name) == unsigned(before.name)
+        if is_hub_id(now.name):
+            if same_place and now.revision not in (before.revision, frozen.model):
+                return [f"model.revision was {before.revision or frozen.model}, now {now.revision}"]
+            same = same_place
+        elif same_place and (is_remote(now.name) or (not Path(now.name).exists() and job.control().succeeded)):
+            same = True  # a remote model is checked once it has been downloaded
+        else:
+            same = self.materials.read_model(on_bytes).identity == frozen.model
+        if same:
+            return []
+        return ["the files of model.name changed" if same_place else f"model.name was {before.name}, now {now.name}"]
+
+
+def _locations(recipe: Recipe) -> dict[str, str]:
+    return {key: unsigned(value) for key in INPUT_KEYS if isinstance(value := value_at(recipe, key), str)}
+
+
+def _never_trained(job: Job) -> bool:
+    """A job that the worker found invalid may be corrected under its id."""
+    control = job.control()
+    ending = control.outcome(control.claim())
+    return bool(ending and ending.outcome == "invalid" and not committed(job))

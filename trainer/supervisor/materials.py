@@ -1,0 +1,116 @@
+"""A job's dataset, starting adapter and base model on this machine: read from their sources, or from the store."""
+
+import shutil
+from contextlib import suppress
+from pathlib import Path
+
+from trainer.data import adapters
+from trainer.data.archives import unpack
+from trainer.data.frozen import Dataset
+from trainer.data.models import BaseModel, find_model, is_hub_id
+from trainer.data.order import steps_per_epoch
+from trainer.data.staging import Staged, stage_dataset
+from trainer.errors import JobError
+from trainer.families.catalog import FAMILIES, detect_family
+from trainer.files import OnBytes
+from trainer.host.scratch import workdir
+from trainer.job.frozen import Frozen, dataset_key, init_key
+from trainer.recipe.paths import value_at
+from trainer.recipe.rules import training_settings
+from trainer.recipe.schema import Recipe
+from trainer.store.base import NotFound, Store
+
+
+class Materials:
+    """Each is fetched at most once. Methods take `on_bytes`, which hears of all progress and may raise to stop it."""
+
+    def __init__(self, recipe: Recipe, store: Store, folder: Path) -> None:
+        self._recipe, self._store, self._folder = recipe, store, folder
+        self.init_folder = folder / "init"
+        self.staged: Staged | None = None
+        self.init: str | None = None
+        self.model: BaseModel | None = None
+        self.dataset: Dataset | None = None
+
+    def read_data(self, on_bytes: OnBytes) -> Staged:
+        if self.staged is None:
+            own_folders = [Path(path) for path in (self._store.location, self._recipe.output, workdir()) if path]
+            self.staged = stage_dataset(
+                self._recipe.data, self._folder / "data", on_bytes, own_folders, self._is_stored
+            )
+            self.dataset = self.staged.dataset
+        return self.staged
+
+    def read_init(self, on_bytes: OnBytes) -> str | None:
+        lora = self._recipe.lora
+        if lora.init_from and self.init is None:
+            self.init = adapters.stage_adapter(
+                lora.init_from, lora.rank, self._folder / "source", self.init_folder, on_bytes
+            )
+        return self.init
+
+    def read_model(self, on_bytes: OnBytes, frozen: Frozen | None = None) -> BaseModel:
+        name = self._recipe.model.name
+        if self.model is None and frozen and is_hub_id(name):
+            return BaseModel(name, frozen.model, None)
+        if self.model is None:
+            known, scratch = frozen.model if frozen else None, self._folder / "model"
+            self.model = find_model(name, self._recipe.model.revision, scratch, workdir() / "models", known, on_bytes)
+        return self.model
+
+    def describe(self, on_bytes: OnBytes) -> Frozen:
+        """Read everything, and settle what the recipe left open."""
+        recipe, staged, init = self._recipe, self.read_data(on_bytes), self.read_init(on_bytes)
+        model = self.read_model(on_bytes)
+        family = detect_family(model, staged.kind)
+        defaults = {"lora.alpha": float(recipe.lora.rank), **FAMILIES[family].defaults(model, staged.samples)}
+        if recipe.train.steps or recipe.train.epochs:
+            defaults = {key: value for key, value in defaults.items() if key not in ("train.steps", "train.epochs")}
+        resolved = {key: value for key, value in defaults.items() if value_at(recipe, key) is None}
+        steps, epochs = (resolved.get(key, value_at(recipe, key)) for key in ("train.steps", "train.epochs"))
+        total = steps or epochs * steps_per_epoch(staged.samples, recipe.train.batch_size)
+        settings = training_settings(recipe)
+        return Frozen(family, model.identity, staged.digest, init, settings, resolved, staged.samples, total)
+
+    def upload(self, frozen: Frozen, on_bytes: OnBytes) -> None:
+        if not self._is_stored(frozen.dataset):
+            self.read_data(on_bytes).dataset.pack(archive := self._folder / "dataset.tar")
+            self._store.upload(dataset_key(frozen.dataset), archive, on_bytes)
+            archive.unlink()
+        if frozen.init:
+            for name in (adapters.WEIGHTS, adapters.CONFIG):
+                self._store.upload(init_key(frozen.init, name), self.init_folder / name, on_bytes)
+
+    def restore(self, frozen: Frozen, on_bytes: OnBytes) -> None:
+        """Whatever was not read from its source comes from the store."""
+        self.dataset = self.dataset or self.stored_dataset(frozen, on_bytes)
+        if frozen.init and self.init is None:
+            with suppress(NotFound):
+                for name in (adapters.WEIGHTS, adapters.CONFIG):
+                    self._store.download(init_key(frozen.init, name), self.init_folder / name, on_bytes)
+                self.init = adapters.adapter_digest(self.init_folder)
+            if self.init != frozen.init:
+                raise JobError("store_damaged", "The stored copy of lora.init_from is missing or damaged")
+
+    def stored_dataset(self, frozen: Frozen, on_bytes: OnBytes) -> Dataset:
+        key, archive, dataset = (
+            dataset_key(frozen.dataset),
+            self._folder / "stored.tar",
+            Dataset(self._folder / "stored"),
+        )
+        shutil.rmtree(dataset.folder, ignore_errors=True)
+        try:
+            self._store.download(key, archive, on_bytes)
+            unpack(archive, dataset.folder, lambda _: on_bytes(0))
+            archive.unlink()
+        except NotFound:
+            pass
+        except JobError as error:
+            if error.code != "data_invalid":
+                raise
+        if not dataset.is_intact(frozen.dataset):
+            raise JobError("store_damaged", f"The job's dataset, {self._store.uri(key)}, is missing or damaged")
+        return dataset
+
+    def _is_stored(self, digest: str) -> bool:
+        return bool(self._store.list(dataset_key(digest)))

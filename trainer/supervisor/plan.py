@@ -1,0 +1,40 @@
+"""What `train-lora check` reports: the job that a recipe would run."""
+
+from collections import Counter
+from typing import Any
+
+from trainer.data.buckets import nearest_bucket
+from trainer.data.images import upright_size
+from trainer.data.order import steps_per_epoch
+from trainer.files import ignore
+from trainer.store.base import Store
+from trainer.supervisor.intake import Intake
+
+
+def describe_plan(job_id: str, intake: Intake, store: Store) -> dict[str, Any]:
+    recipe, frozen = intake.recipe, intake.frozen or intake.materials.describe(ignore)
+    plan = {
+        "job_id": job_id,
+        "stored": intake.frozen is not None,
+        "store": store.location,
+        "family": frozen.family,
+        "samples": frozen.samples,
+        "total_steps": frozen.total_steps,
+        "steps_per_epoch": steps_per_epoch(frozen.samples, recipe.train.batch_size),
+        "defaults": frozen.resolved,
+    }
+    if staged := intake.materials.staged:
+        plan["validation_samples"] = staged.validation_samples
+    if staged and staged.kind == "images":
+        resolution = recipe.data.resolution or frozen.resolved["data.resolution"]
+        buckets = Counter[str]()
+        for sample in staged.dataset.read("train"):
+            width, height = nearest_bucket(upright_size(staged.dataset.image(sample.content["image"])), resolution)
+            buckets[f"{width}x{height}"] += sample.content["repeats"]
+        plan |= {
+            "buckets": dict(buckets),
+            "captions": dict(staged.findings.captions),
+            "folders": staged.findings.folders,
+        }
+    ties = ["The store has no put-if-absent; ties are settled by listing"] * (not store.conditional)
+    return plan | {"warnings": intake.warnings(frozen.total_steps) + ties}

@@ -1,0 +1,197 @@
+"""One invocation: find the job, then run attempts until there is an outcome."""
+
+import tempfile
+import threading
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+from typing import TypeVar
+
+from trainer.clock import SYSTEM
+from trainer.errors import JobError, as_job_error
+from trainer.events import Event
+from trainer.host.identity import this_process, worker_id
+from trainer.host.scratch import run_folder
+from trainer.job.blobs import fetch_artifacts
+from trainer.job.claim import Candidate, Closed, Settled, acquire, withdraw_cancel
+from trainer.job.history import write_chunk
+from trainer.job.layout import Job, verdict_name
+from trainer.job.records import Claim, Ending
+from trainer.job.status import FIELDS
+from trainer.recipe.schema import Recipe
+from trainer.store import open_store
+from trainer.store.patient import PatientStore
+from trainer.supervisor.attempt import POLL_SECONDS, Attempt, interrupted
+from trainer.supervisor.context import Invocation
+from trainer.supervisor.deadlines import due_to_stop
+from trainer.supervisor.intake import Intake
+from trainer.supervisor.journal import Journal, Sink
+from trainer.supervisor.outbox import Outbox
+from trainer.supervisor.threads import AbandonableClock, Task
+
+T = TypeVar("T")
+
+FIRST_CONTACT_SECONDS = 10.0  # a wrong address should not take a whole outage to report
+WEBHOOK_SECONDS, HURRIED_WEBHOOK_SECONDS = 20.0, 4.0
+
+
+def candidate(recipe: Recipe, takeover: bool = False, retry_failed: bool = False) -> Candidate:
+    limits, period = recipe.limits, recipe.heartbeat.every_seconds
+    return Candidate(
+        worker_id(), this_process(), period, limits.max_attempts, limits.total_seconds, takeover, retry_failed
+    )
+
+
+def close_job(job: Job, journal: Journal, closed: Closed) -> Ending:
+    """Store an outcome that needed no attempt: a spent budget, or the cancelling of a job that is not running."""
+    error = closed.error
+    journal.route([], closed.number, closed.seq)
+    event = journal.stamp(error.outcome, error=error.to_json())
+    ours = Ending(error.outcome, event, error.to_json(), seq=journal.seq)
+    ending = Ending.decode(job.settle(verdict_name(closed.number, error.outcome), ours.encode()))
+    if ending.event == event:
+        write_chunk(job, f"{closed.number:06d}-verdict", [event])
+    return ending
+
+
+def check_output(folder: Path) -> None:
+    try:
+        tempfile.TemporaryFile(dir=next(path for path in (folder, *folder.parents) if path.exists())).close()
+    except OSError as error:
+        raise JobError("recipe_invalid", f"output: cannot write to {folder}: {error.strerror}") from None
+
+
+class Run:
+    def __init__(self, stop: threading.Event, listener: Sink, takeover: bool = False, force: bool = False) -> None:
+        self._stop, self._listener, self._takeover, self._force = stop, listener, takeover, force
+        self._journal, self._clock, self._began = Journal(listener), AbandonableClock(), SYSTEM.now()
+        self._recipe: Recipe | None = None
+        self._outbox: Outbox | None = None
+        self._progressed = self._began
+        self._owed = True  # whether the webhook should hear this run's outcome
+
+    def execute(self, find_recipe: Callable[[], Recipe], job_id: str | None = None) -> Event:
+        """Returns the outcome, which the listener has heard last. `job_id` is given when that is all the caller had."""
+        self._journal.job_id = job_id
+        try:
+            self._recipe = recipe = self._wait(Task(find_recipe))
+            self._journal.job_id = recipe.job_id
+            self._outbox = Outbox(recipe.webhook.url) if recipe.webhook.url else None
+            with run_folder() as folder:
+                event = self._run_attempts(
+                    self._wait(Task(lambda: self._open(recipe, folder, bool(job_id))), "download")
+                )
+        except Exception as cause:
+            error = as_job_error(cause)
+            self._owed = self._owed and error.code != "job_conflict"
+            event = self._journal.stamp(error.final_outcome, error=error.to_json())
+        self._clock.over.set()
+        self._listener(event)
+        if self._outbox:
+            hurried = event["type"] == "job.suspended"
+            owed = self._owed and event["type"] != "job.busy"  # that is news of this worker, not of the job
+            self._outbox.webhooks.close(
+                event if owed else None, HURRIED_WEBHOOK_SECONDS if hurried else WEBHOOK_SECONDS
+            )
+        return event
+
+    def _open(self, recipe: Recipe, folder: Path, by_id: bool) -> Invocation:
+        plain = open_store(recipe.store)
+        outage = recipe.limits.store_outage_seconds
+        store = PatientStore(plain, min(FIRST_CONTACT_SECONDS, outage), self._clock)
+        store.probe()
+        store.seconds = outage
+        if recipe.output and not by_id:
+            check_output(Path(recipe.output))
+        intake = Intake(recipe, store, folder, by_id)
+        self._journal.job_id = job_id = intake.identify(self._note_progress)
+        job = Job(store, job_id, self._clock)
+        if self._force:
+            withdraw_cancel(job)
+        return Invocation(recipe, job, Job(plain, job_id), intake, self._journal, folder, self._stop, self._began)
+
+    def _run_attempts(self, run: Invocation) -> Event:
+        me = candidate(run.recipe, self._takeover, retry_failed=self._force or run.intake.by_id)
+        control = self._wait(Task(run.job.control))
+        earlier = self._wait(Task(lambda: control.outcome(control.claim())))
+        earlier_event = earlier.event if earlier and earlier.outcome != "busy" else None
+        unsent = (
+            earlier_event if earlier_event and self._outbox and self._outbox.is_owed(control, earlier_event) else None
+        )
+
+        claim, began = None, self._began
+        while True:
+            ending, claim = self._run_attempt(run, me, claim, began, unsent)
+            self._journal.route([])
+            unsent, began = unsent if claim is None else None, SYSTEM.now()
+            if ending.event:
+                break
+        if self._outbox:
+            self._outbox.job = run.quick_job
+        self._owed = ending.event != earlier_event or unsent is not None
+        if ending.outcome == "succeeded" and run.recipe.output:
+            self._copy_out(run, ending.event)
+        return ending.event
+
+    def _run_attempt(
+        self, run: Invocation, me: Candidate, after: Claim | None, began: float, unsent: Event | None
+    ) -> tuple[Ending, Claim | None]:
+        doubted, attempts = threading.Event(), list[Attempt]()
+
+        def start_worker(now: bool = False) -> None:
+            if not attempts and (now or doubted.is_set()):
+                attempts.append(Attempt(run, began))
+
+        try:
+            self._check_stop()
+            claiming = Task(lambda: acquire(run.job, me, after, doubted.set))
+            claim, seq = self._wait(claiming, "wait", start_worker)
+            start_worker(now=True)
+            sinks: list[Sink] = []
+            if self._outbox:
+                self._outbox.job = run.quick_job
+                sinks.append(self._outbox.webhooks.send)
+                if unsent:
+                    self._outbox.webhooks.send(unsent)
+            return attempts[0].supervise(claim, seq, sinks, self._wait), claim
+        except Settled as settled:
+            return settled.ending, after
+        except Closed as closed:
+            return self._wait(Task(partial(close_job, run.job, self._journal, closed))), after
+        finally:
+            for attempt in attempts:
+                attempt.close()
+
+    def _copy_out(self, run: Invocation, event: Event) -> None:
+        try:
+            fetch_artifacts(run.job.store, event["data"]["artifacts"], Path(str(run.recipe.output)))
+        except (OSError, JobError) as error:
+            message = f"The adapter is in the store, but could not be copied to {run.recipe.output}: {error}"
+            self._journal.emit("warning", code="output_failed", message=message)
+
+    def _note_progress(self, _: int) -> None:
+        self._progressed = SYSTEM.now()
+        if self._clock.over.is_set():
+            self._clock.sleep(0)
+
+    def _check_stop(self) -> None:
+        if self._stop.is_set():
+            raise interrupted()
+        if self._recipe and (reason := due_to_stop(self._recipe.limits, SYSTEM.now() - self._began, 0)):
+            raise reason
+
+    def _wait(self, task: Task[T], phase: str | None = None, meanwhile: Callable[[], None] | None = None) -> T:
+        """Awaits work outside an attempt, stoppably. In a named phase the listener hears heartbeats."""
+        since = beaten = SYSTEM.now()
+        while not task.done.wait(POLL_SECONDS):
+            now = SYSTEM.now()
+            if now - since > 1:  # a store request that is nearly through is worth finishing
+                self._check_stop()
+            if meanwhile:
+                meanwhile()
+            if phase and self._recipe and now - beaten >= max(self._recipe.heartbeat.every_seconds, 1):
+                beaten = now
+                status = {"state": "queued", "phase": phase, "step": 0, "durable_step": 0, "worker": worker_id()}
+                times = {"seconds_since_progress": round(now - self._progressed, 2), "seconds_since_heartbeat": 0.0}
+                self._journal.emit("heartbeat", **dict.fromkeys(FIELDS) | status | times)
+        return task.result()

@@ -1,0 +1,44 @@
+"""Chooses the device and precision."""
+
+from dataclasses import dataclass
+
+import torch
+from accelerate import PartialState
+
+from trainer.errors import describe
+from trainer.host.nvml import has_gpu
+
+DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+
+
+@dataclass(frozen=True)
+class Device:
+    place: torch.device
+    precision: str
+    fault: str | None = None  # why we are on the CPU although there is a GPU
+
+    def autocast(self) -> torch.autocast:
+        return torch.autocast(self.place.type, DTYPES[self.precision], enabled=self.precision != "fp32")
+
+
+def choose_device(wanted: str, precision: str) -> Device:
+    """Falls back to the CPU and says why. Whether that will do is the host gate's decision."""
+    cpu, fault = torch.device("cpu"), None
+    try:
+        if wanted != "cpu" and torch.version.cuda and has_gpu():
+            torch.cuda.init()  # raises with the reason, where is_available() would only say no
+        device = cpu if wanted == "cpu" else PartialState().device
+        torch.ones(1, device=device).add(1).item()
+    except RuntimeError as error:
+        device, fault = cpu, f"the GPU does not work ({describe(error)})"
+    if precision == "auto" and device.type == "cuda":
+        precision = "bf16" if torch.cuda.is_bf16_supported(including_emulation=False) else "fp16"
+    return Device(device, "fp32" if precision == "auto" else precision, fault)
+
+
+def make_deterministic(device: Device) -> None:
+    """CPU kernels already are, for a given number of threads."""
+    if device.place.type == "cuda":
+        torch.use_deterministic_algorithms(True)
+        torch.utils.deterministic.fill_uninitialized_memory = False  # type: ignore[attr-defined]
+        torch.backends.cudnn.benchmark = False

@@ -1,0 +1,40 @@
+"""Downloads a hub model's weights. It runs in the worker so that a download that hangs can be killed."""
+
+import os
+from pathlib import Path
+from typing import Any
+
+import huggingface_hub as hub
+from tqdm import tqdm
+
+from trainer.errors import JobError, describe, is_disk_full
+from trainer.worker.link import Link
+
+
+def download_model(name: str, commit: str, patterns: list[str], link: Link) -> Path:
+    bars: list[Any] = []
+
+    class Reporting(tqdm):
+        def __init__(self, *arguments: Any, **options: Any) -> None:
+            super().__init__(*arguments, **options | {"disable": False, "file": sink})
+            self.counts_bytes = options.get("unit") == "B"
+            bars.append(self)
+
+        def update(self, n: float | None = 1) -> None:
+            before = downloaded()
+            super().update(n)
+            link.send("downloaded", bytes=downloaded() - before)
+
+    def downloaded() -> int:
+        # The hub counts the same bytes on two bars, as they arrive and as they are written.
+        return max((int(bar.n) for bar in bars if bar.counts_bytes), default=0)
+
+    try:
+        with Path(os.devnull).open("w") as sink:
+            return Path(hub.snapshot_download(name, revision=commit, allow_patterns=patterns, tqdm_class=Reporting))
+    except Exception as error:
+        if is_disk_full(error):
+            raise
+        denied = getattr(getattr(error, "response", None), "status_code", None) in (401, 403, 404)
+        code = "model_invalid" if denied else "source_unavailable"
+        raise JobError(code, f"Cannot download {name}: {describe(error)}") from error
