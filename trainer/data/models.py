@@ -84,21 +84,22 @@ def folder_identity(folder: Path) -> str:
 
 
 def _hub_file(repository: str, name: str, revision: str | None) -> Path | None:
-    import huggingface_hub as hub  # half a second, which jobs on local models need not pay
+    # Imported here: it takes half a second, which jobs on local models need not pay.
+    from huggingface_hub import constants, errors, hf_hub_download, utils
 
-    hub.utils.disable_progress_bars()
-    hub.utils.logging.set_verbosity_error()
+    utils.disable_progress_bars()
+    utils.logging.set_verbosity_error()
     try:
-        return Path(hub.hf_hub_download(repository, name, revision=revision))
-    except hub.errors.HFValidationError:
+        return Path(hf_hub_download(repository, name, revision=revision))
+    except errors.HFValidationError:
         return None
-    except hub.errors.GatedRepoError:
+    except errors.GatedRepoError:
         raise JobError("model_invalid", f"{repository} is gated: accept its terms on the hub") from None
-    except (hub.errors.HfHubHTTPError, hub.errors.LocalEntryNotFoundError) as error:
+    except (errors.HfHubHTTPError, errors.LocalEntryNotFoundError) as error:
         response = getattr(error, "response", None) or getattr(error.__cause__, "response", None)
         status = 503 if response is None else response.status_code
-        if hub.constants.HF_HUB_OFFLINE or (status < 500 and status != 429):
+        if constants.HF_HUB_OFFLINE or (status < 500 and status != 429):
             return None
         raise JobError("source_unavailable", f"Cannot reach the hub for {repository}: {describe(error)}") from None
-    except hub.errors.EntryNotFoundError:
+    except errors.EntryNotFoundError:
         return None

@@ -77,7 +77,7 @@ class CausalLM(Family):
     def enable_gradient_checkpointing(self) -> None:
         if not self.model.supports_gradient_checkpointing:
             return
-        self.model.gradient_checkpointing_enable({"use_reentrant": False})
+        self.model.activation_checkpointing_enable()
         # Blocks recompute only in training mode. Set on them alone, it leaves the base model's dropout off.
         for module in self.model.modules():
             if getattr(module, "gradient_checkpointing", False):

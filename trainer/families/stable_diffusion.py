@@ -46,12 +46,12 @@ class StableDiffusion(Family):
         from transformers import CLIPTextModel, CLIPTokenizer  # a resumed job needs neither
 
         with loading("the encoders"):
-            vae = AutoencoderKL.from_pretrained(self.folder / "vae", use_safetensors=True)
+            vae = AutoencoderKL.from_pretrained(self.folder / "vae", use_safetensors=True, torch_dtype=torch.float32)
             text = CLIPTextModel.from_pretrained(
                 self.folder / "text_encoder", use_safetensors=True, dtype=torch.float32
             )
             tokenizer = CLIPTokenizer.from_pretrained(self.folder / "tokenizer")
-        return vae.to(self.device, torch.float32), text.to(self.device), tokenizer
+        return vae.to(self.device), text.to(self.device), tokenizer
 
     @torch.no_grad()
     def encode(self, sample: Sample, dataset: Dataset) -> Encoded:

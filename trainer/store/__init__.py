@@ -10,7 +10,7 @@ from trainer.store.local import LocalStore
 
 def store_location(given: str | None = None) -> str:
     location = given or os.environ.get("TRAIN_LORA_STORE") or "runs"
-    if location.startswith("s3://"):
+    if location.startswith("s3://") and location[5:].strip("/"):
         return location.rstrip("/")
     location = location.removeprefix("file://")
     if "://" in location:

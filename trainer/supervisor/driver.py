@@ -6,9 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from trainer.clock import SYSTEM
-from trainer.data.adapters import WEIGHTS
 from trainer.errors import JobError
-from trainer.families.catalog import FAMILIES
 from trainer.host.report import Report
 from trainer.job import blobs, checkpoints
 from trainer.job.checkpoints import Ref
@@ -82,21 +80,8 @@ class Driver:
         model, frozen = materials.read_model(context.downloaded, self._frozen), self._frozen
         if model.identity != frozen.model:
             raise JobError("job_conflict", f"The files of {model.name} have changed since the job began")
-        assert materials.dataset
-        spec = {
-            "job_id": self._job.id,
-            "recipe": intake.worker_recipe(),
-            "family": FAMILIES[frozen.family].implementation,
-            "model_folder": model.folder and str(model.folder),
-            "revision": None if model.folder else model.identity,
-            "dataset": str(materials.dataset.folder),
-            "init": frozen.init and str(materials.init_folder / WEIGHTS),
-            "cache": str(self._cache),
-            "out": str(self._folder),
-            "total_steps": frozen.total_steps,
-        }
         context.enter("load")
-        self._worker.channel.send("load", spec=spec)
+        self._worker.channel.send("load", spec=intake.worker_spec(self._job.id, model, self._cache, self._folder))
         for warning in intake.warnings(frozen.total_steps):
             context.warn("input", warning)
         self._expect("loaded")

@@ -4,8 +4,10 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from trainer.data.models import is_hub_id
+from trainer.data.adapters import WEIGHTS
+from trainer.data.models import BaseModel, is_hub_id
 from trainer.errors import JobError, listing
+from trainer.families.catalog import FAMILIES
 from trainer.files import OnBytes, digest
 from trainer.job.checkpoints import committed
 from trainer.job.frozen import Frozen
@@ -55,12 +57,24 @@ class Intake:
         save_inputs(job, attempt, with_values(self.recipe, {"job_id": job.id}), frozen)
         self.frozen = frozen
 
-    def worker_recipe(self) -> dict[str, Any]:
-        assert self.frozen
+    def worker_spec(self, job_id: str, model: BaseModel, cache: Path, out: Path) -> dict[str, Any]:
+        """All that the worker needs, as local paths and settled values."""
+        assert self.frozen and self.materials.dataset
         values = self.frozen.resolved | _locations(self.recipe) | {"webhook.url": None}
         if "train.steps" in values or "train.epochs" in values:
             values = {"train.steps": None, "train.epochs": None} | values
-        return with_values(self.recipe, values).model_dump(mode="json")
+        return {
+            "job_id": job_id,
+            "recipe": with_values(self.recipe, values).model_dump(mode="json"),
+            "family": FAMILIES[self.frozen.family].implementation,
+            "model_folder": model.folder and str(model.folder),
+            "revision": None if model.folder else model.identity,
+            "dataset": str(self.materials.dataset.folder),
+            "init": self.frozen.init and str(self.materials.init_folder / WEIGHTS),
+            "cache": str(cache),
+            "out": str(out),
+            "total_steps": self.frozen.total_steps,
+        }
 
     def warnings(self, total_steps: int) -> list[str]:
         staged, warmup = self.materials.staged, self.recipe.train.warmup_steps

@@ -67,9 +67,9 @@ class Session:
 
         observers = [loop.Observer("validate", recipe.train.validation_steps, validate)] * bool(self._held_out)
         observers += [loop.Observer("sample", recipe.samples.every_steps, self._sample)] * bool(recipe.samples.prompts)
-        saver = Saver(recipe.checkpoint, state.step, self._out / "checkpoints", link)
+        self.saver = Saver(recipe.checkpoint, state.step, self._out / "checkpoints", link)
         link.send("started", step=state.step, device=self._device.place.type, precision=self._device.precision)
-        loop.train(state, self._spec["total_steps"], stepper, saver, observers, between_steps, link)
+        loop.train(state, self._spec["total_steps"], stepper, self.saver, observers, between_steps, link)
 
     def export(self) -> list[Path]:
         self._link.phase("export")

@@ -1,0 +1,95 @@
+import os
+import secrets
+from pathlib import Path
+
+import pytest
+from hypothesis import settings
+
+from tests.support import models
+from tests.support.servers import AWS, BUCKET, Proxy, s3_server
+
+for name in [name for name in os.environ if name.startswith(("AWS_", "TRAIN_LORA_", "RUNPOD_"))]:
+    del os.environ[name]
+# Port 9 answers nothing, so a test that forgets its server fails here and reaches no cloud.
+os.environ |= AWS | {"AWS_ENDPOINT_URL": "http://127.0.0.1:9", "HF_HUB_OFFLINE": "1", "NO_PROXY": "127.0.0.1"}
+os.environ.setdefault("OMP_NUM_THREADS", "1")
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(autouse=True)
+def own_folders(tmp_path, monkeypatch):
+    monkeypatch.setenv("TRAIN_LORA_WORKDIR", str(tmp_path / ".scratch"))
+    monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture(scope="session")
+def shared_data():
+    folder = Path(__file__).parents[2] / "shared" / "data"
+    if not folder.is_dir():
+        pytest.skip("the public datasets are not beside the checkout")
+    return folder
+
+
+@pytest.fixture(scope="session")
+def s3_url(tmp_path_factory):
+    with s3_server(tmp_path_factory.mktemp("s3")) as url:
+        yield url
+
+
+@pytest.fixture
+def s3(s3_url, monkeypatch):
+    """The location of an empty store."""
+    monkeypatch.setenv("AWS_ENDPOINT_URL", s3_url)
+    return f"s3://{BUCKET}/{secrets.token_hex(4)}"
+
+
+@pytest.fixture
+def proxy(s3_url):
+    with Proxy(s3_url) as server:
+        yield server
+
+
+@pytest.fixture(scope="session")
+def llama(tmp_path_factory):
+    return models.language_model(tmp_path_factory.mktemp("llama"))
+
+
+@pytest.fixture(scope="session")
+def sd(tmp_path_factory):
+    return models.stable_diffusion(tmp_path_factory.mktemp("sd"))
+
+
+def small_job(model, source):
+    return {
+        "model": {"name": str(model)},
+        "data": {"source": str(source)},
+        "lora": {"rank": 4, "alpha": 8, "dropout": 0.1},
+        "train": {"steps": 12, "batch_size": 2, "learning_rate": 0.01, "schedule": "cosine", "warmup_steps": 2},
+        "checkpoint": {"every_steps": 1},
+        "heartbeat": {"every_seconds": 0.5},
+        "host": {"min_speed_ratio": 0, "device": "cpu"},  # tests share their cores, so speeds mean nothing
+    }
+
+
+@pytest.fixture
+def text_job(llama, tmp_path):
+    return small_job(llama, models.write_rows(tmp_path / "rows.jsonl", models.sums(7)))
+
+
+@pytest.fixture
+def image_job(sd, tmp_path):
+    return small_job(sd, models.write_photos(tmp_path / "photos"))
+
+
+@pytest.fixture(params=["text_job", "image_job"])
+def any_job(request):
+    return request.getfixturevalue(request.param)
+
+
+@pytest.fixture
+def bench(tmp_path):
+    from tests.support.local import Workbench
+
+    return Workbench(tmp_path)

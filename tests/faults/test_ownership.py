@@ -1,0 +1,65 @@
+import signal
+
+import pytest
+
+from tests.support.jobs import last, warnings
+from tests.support.servers import Proxy, eventually
+
+
+def test_a_second_worker_leaves_a_live_job_alone_and_a_zombie_harms_nothing(jobs, is_unbroken):
+    zombie = jobs.start({"heartbeat.every_seconds": 1}, plant="pace(lambda step: 0.1 if step < 6 else 9)", worker="a")
+    zombie.until("checkpoint", lambda data: data["step"] >= 4)
+    assert last(jobs.run(worker="b", expect=77))["error"]["code"] == "busy"
+    assert jobs.status()["attempt"] == 1
+
+    zombie.signal_all(signal.SIGSTOP)
+    successor = jobs.run(worker="c")
+    before = [entry for entry in jobs.job.store.list("jobs/") if "000001" not in entry.key]
+    zombie.signal_all(signal.SIGCONT)
+    assert zombie.finish() == 77
+    assert [entry for entry in jobs.job.store.list("jobs/") if "000001" not in entry.key] == before
+    assert (jobs.status()["state"], jobs.status()["worker"]) == ("succeeded", "c")
+    assert successor.of("started")[0]["from_step"] >= 4
+    assert is_unbroken(successor)
+
+
+def test_takeover_displaces_a_live_owner(jobs, is_unbroken):
+    owner = jobs.start(plant="at_step(4, block)", worker="a")
+    owner.until("checkpoint")
+    assert is_unbroken(jobs.run(by_id=True, flags=["--takeover"], worker="b"))
+    assert owner.finish() == 77
+
+
+@pytest.mark.parametrize("conditions", ["honour", "ignore", "reject"])
+def test_eight_racing_workers_give_one_result(jobs, s3_url, is_unbroken, conditions):
+    with Proxy(s3_url, conditions) as proxy:
+        beat = {"heartbeat.every_seconds": 3}
+        racers = [jobs.start(beat, worker=f"w{n}", AWS_ENDPOINT_URL=proxy.url) for n in range(8)]
+        assert {racer.finish() for racer in racers} <= {0, 77}
+    [winner] = [racer for racer in racers if racer.of("started")]
+    assert all(last(racer) == last(winner) for racer in racers if racer.of("succeeded"))
+    assert ("no_conditional_writes" in warnings(winner)) == (conditions != "honour")
+    assert is_unbroken(winner)
+
+
+def test_cancel_ends_a_hung_job_and_holds_until_it_is_lifted(jobs):
+    child = jobs.start(plant="at_step(3, hold_the_gil)", worker="a")
+    child.reach(2)
+    [worker] = child.workers()
+    assert jobs.ask("cancel", "job").returncode == 0
+    assert child.finish() == 4
+    assert not worker.is_running()
+    assert not child.of("stalled")
+    assert jobs.status()["state"] == "cancelled"
+    assert not jobs.run(expect=4).of("started")
+    jobs.run(by_id=True, flags=["--force"])
+    assert "succeeded" in jobs.ask("cancel", "job").stdout
+
+
+def test_cancel_works_on_a_job_whose_machine_is_gone(jobs):
+    child = jobs.start(worker="a")
+    eventually(lambda: jobs.job.store.list(jobs.job.key("inputs/")))
+    child.signal_all(signal.SIGKILL)
+    assert "cancelled" in jobs.ask("cancel", "job").stdout
+    assert jobs.status()["state"] == "cancelled"
+    jobs.run(expect=4)

@@ -1,0 +1,87 @@
+"""Faults for a worker. PLANT holds the calls, such as `at_step(2, die)`."""
+
+import ctypes
+import dataclasses
+import errno
+import os
+import signal
+import time
+from pathlib import Path
+
+from trainer.worker import commands
+from trainer.worker.stepper import Stepper
+
+
+def before(target, action):
+    """Calls `action` with the arguments of each call of `target`, which is `module:Class.method`."""
+    import pkgutil
+
+    owner, _, name = target.rpartition(".") if "." in target.partition(":")[2] else target.rpartition(":")
+    owner = pkgutil.resolve_name(owner)
+    original = getattr(owner, name)
+
+    def wrapped(*arguments, **options):
+        action(*arguments)
+        return original(*arguments, **options)
+
+    setattr(owner, name, wrapped)
+
+
+def at_step(step, action):
+    before("trainer.worker.stepper:Stepper.step", lambda self, *_: self._state.step + 1 == step and action())
+
+
+def pace(seconds):
+    """Makes each step take as long as `seconds(step)`, or a number, says."""
+    original = Stepper._update
+
+    def update(self, *arguments):
+        time.sleep(seconds(self._state.step + 1) if callable(seconds) else seconds)
+        return original(self, *arguments)
+
+    Stepper._update = update
+
+
+def once(action):
+    """Across all workers that share the scratch folder."""
+
+    def first_time(*_):
+        if not (mark := Path(os.environ["TRAIN_LORA_WORKDIR"], f"planted-{action.__name__}")).exists():
+            mark.touch()
+            action()
+
+    return first_time
+
+
+def measures(figures):
+    """Replaces benchmark figures with `figures()`."""
+    original = commands.benchmark
+    commands.benchmark = lambda *arguments: dataclasses.replace(original(*arguments), **figures())
+
+
+def die(*_):
+    os.kill(os.getpid(), signal.SIGKILL)
+
+
+def block(*_):
+    time.sleep(3600)
+
+
+def hold_the_gil(*_):
+    ctypes.PyDLL(None).sleep(3600)
+
+
+def fill_the_disk(*_):
+    raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+
+
+def break_the_gpu(*_):
+    raise RuntimeError("CUDA error: an illegal memory access was encountered")
+
+
+def raise_the_unprintable(*_):
+    class Unprintable(Exception):
+        def __str__(self):
+            raise self
+
+    raise Unprintable(object())

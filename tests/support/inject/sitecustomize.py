@@ -1,0 +1,25 @@
+"""Python imports this at start when its folder is on PYTHONPATH. It plants faults in a worker from outside."""
+
+import os
+import sys
+
+if "trainer.worker" in sys.orig_argv and (plan := os.environ.get("PLANT")):
+    import importlib.machinery
+
+    class AfterImport:
+        def find_spec(self, name, path, target=None):
+            if name != "trainer.worker.commands":
+                return None
+            spec = importlib.machinery.PathFinder.find_spec(name, path)
+            load = spec.loader.exec_module
+
+            def load_and_plant(module):
+                load(module)
+                import plants
+
+                eval(plan, vars(plants))
+
+            spec.loader.exec_module = load_and_plant
+            return spec
+
+    sys.meta_path.insert(0, AfterImport())

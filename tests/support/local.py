@@ -1,0 +1,64 @@
+"""A job's training in this process, without a supervisor: quick enough to repeat at every step."""
+
+import itertools
+from pathlib import Path
+
+import torch
+from safetensors.torch import load_file
+
+from trainer.files import ignore
+from trainer.recipe.load import apply_overrides, parse_recipe
+from trainer.store import open_store
+from trainer.supervisor.intake import Intake
+from trainer.worker.device import Device
+from trainer.worker.link import Link
+from trainer.worker.session import Session
+
+
+class Training:
+    def __init__(self, spec, device):
+        self.messages = []
+        self.session = Session(spec, device, Link(self))
+
+    def send(self, kind, **fields):
+        self.messages.append({"kind": kind, **fields})
+
+    def run(self, checkpoint=None):
+        # Each step waits for the last checkpoint, which a newer one would otherwise replace.
+        self.session.train(checkpoint, between_steps=lambda: self.session.saver.flush())
+        self.files = self.session.export()
+        self.tensors = load_file(self.files[0])
+        return self
+
+    def of(self, kind):
+        return [message for message in self.messages if message["kind"] == kind]
+
+    @property
+    def checkpoints(self):
+        return {message["step"]: message["path"] for message in self.of("checkpoint")}
+
+    @property
+    def warnings(self):
+        return [message["code"] for message in self.of("warning")]
+
+
+class Workbench:
+    def __init__(self, folder, place="cpu"):
+        self._folder, self._place, self._count = Path(folder), place, itertools.count()
+
+    def load(self, recipe, changes=()):
+        recipe = parse_recipe(apply_overrides(recipe, {"checkpoint.every_seconds": None, **dict(changes)}))
+        folder = self._folder / f"training-{next(self._count)}"
+        folder.mkdir()
+        intake = Intake(recipe, open_store(str(folder / "store")), folder)
+        intake.frozen = intake.materials.describe(ignore)
+        spec = intake.worker_spec("job", intake.materials.model, folder / "cache", folder)
+        precision = recipe.train.precision.replace("auto", "fp32")
+        return Training(spec, Device(torch.device(self._place), precision))
+
+    def train(self, recipe, changes=(), checkpoint=None):
+        return self.load(recipe, changes).run(checkpoint)
+
+
+def identical(one, other):
+    return one.keys() == other.keys() and all(torch.equal(one[key], other[key]) for key in one)

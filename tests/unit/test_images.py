@@ -1,0 +1,121 @@
+import io
+import shutil
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from PIL import Image
+
+from trainer import JobError
+from trainer.data import images
+from trainer.data.buckets import nearest_bucket
+from trainer.data.staging import stage_dataset
+from trainer.recipe.schema import Data
+
+
+def picture(kind="JPEG", colour="red", size=(32, 32), **options):
+    Image.new("RGB", size, colour).save(file := io.BytesIO(), kind, **options)
+    return file.getvalue()
+
+
+@pytest.fixture
+def stage(tmp_path):
+    def stage(files, zipped=False, inside="", **settings):
+        shutil.rmtree(root := tmp_path / "source", ignore_errors=True)
+        for name, content in files.items():
+            (root / name).parent.mkdir(parents=True, exist_ok=True)
+            (root / name).write_bytes(content)
+        source = shutil.make_archive(str(tmp_path / "photos"), "zip", root) if zipped else str(root / inside)
+        return stage_dataset(Data(source=source, **settings), tmp_path / "staged")
+
+    return stage
+
+
+def captions(staged):
+    return {sample.name: sample.content["caption"] for sample in staged.dataset.read("train")}
+
+
+def test_a_rotated_photo_is_turned_before_its_bucket_is_chosen(tmp_path):
+    image, exif = Image.new("RGB", (96, 64), "black"), Image.Exif()
+    image.paste("white", (0, 0, 16, 16))
+    exif[0x0112] = 6
+    image.save(path := tmp_path / "a.jpg", exif=exif)
+    upright = images.load_upright(path)
+    assert upright.size == images.upright_size(path) == (64, 96)
+    assert min(upright.getpixel((60, 4))) > 200
+
+
+def test_side_files_and_wrappers_change_nothing(stage):
+    junk = dict.fromkeys(["__MACOSX/w/._a.jpg", "w/.DS_Store", "w/a.jpg:Zone.Identifier", "w/Thumbs.db"], b"junk")
+    clean = stage({"a.jpg": picture(), "a.txt": b"red"})
+    messy = stage({"w/IMG_1.JPG": picture(), "w/IMG_1.TXT": b"red", **junk}, zipped=True, caption="unused")
+    assert (messy.samples, messy.digest, messy.findings.warnings) == (1, clean.digest, [])
+
+
+@pytest.mark.parametrize("content", ["it\u2019s red".encode("utf-8-sig"), " it\u2019s\r\nred\r\n".encode()])
+def test_a_caption_as_windows_saves_it(stage, content):
+    assert captions(stage({"a.jpg": picture(), "a.txt": content})) == {"a.jpg": "it\u2019s red"}
+
+
+@pytest.mark.parametrize("encoding", ["cp1252", "utf-16", "utf-16-le"])
+def test_a_caption_in_another_encoding_is_named(stage, encoding):
+    with pytest.raises(JobError, match=r"a\.txt: is not UTF-8"):
+        stage({"a.jpg": picture(), "a.txt": "it\u2019s red".encode(encoding)})
+
+
+def test_each_source_of_captions_is_read_and_counted(stage):
+    files = {f"{name}.jpg": picture() for name in "abcde"} | {"a.txt": b"one", "b.caption": b"two", "c.txt": b""}
+    staged = stage(files | {"metadata.jsonl": b'{"file_name": "e.jpg", "text": "five"}'}, caption="dog")
+    assert captions(staged) == {"a.jpg": "one", "b.jpg": "two", "c.jpg": "dog", "d.jpg": "dog", "e.jpg": "five"}
+    assert staged.findings.captions == {"sidecar": 2, "recipe": 2, "metadata": 1}
+
+
+@pytest.mark.parametrize(
+    ("folder", "inside", "samples", "warned"),
+    [
+        (".", "", 1, False),
+        ("10_sks dog", "", 10, False),
+        ("10_sks dog", "10_sks dog", 10, False),
+        ("wrapper/10_sks dog", "", 10, False),
+        ("my_photos", "", 1, False),
+        ("2024_trip", "", 1, True),
+    ],
+)
+def test_images_are_found_in_any_folder(stage, folder, inside, samples, warned):
+    staged = stage({f"{folder}/a.jpg": picture(), f"{folder}/a.txt": b"red"}, inside=inside)
+    assert staged.samples == samples
+    assert any("year" in warning for warning in staged.findings.warnings) == warned
+
+
+def test_all_bad_images_are_named_at_once(stage):
+    noise = io.BytesIO()
+    Image.effect_noise((256, 256), 50).save(noise, "JPEG")
+    with pytest.raises(JobError) as raised:
+        stage({"half.jpg": noise.getvalue()[:9000], "zero.png": b"", "really-jpeg.png": picture()})
+    assert [name in raised.value.message for name in ("half.jpg", "zero.png", "really")] == [True, True, False]
+
+
+def test_one_stem_with_two_extensions_is_two_samples(stage):
+    staged = stage({"a.jpg": picture(), "a.webp": picture("WEBP", size=(64, 32)), "a.txt": b"red"})
+    assert captions(staged) == {"a.jpg": "red", "a.webp": "red"}
+    assert "a.jpg and a.webp" in staged.findings.warnings[0]
+
+
+def test_phone_formats_decode(stage):
+    staged = stage({"a.heic": picture("HEIF"), "b.avif": picture("AVIF"), "c.webp": picture("WEBP")})
+    loaded = [images.load_upright(staged.dataset.image(s.content["image"])) for s in staged.dataset.read("train")]
+    assert [image.getpixel((5, 5))[0] > 240 for image in loaded] == [True] * 3
+
+
+@pytest.mark.parametrize(("mode", "value", "grey"), [("RGBA", (0, 0, 0, 0), 255), ("I;16", 0x8080, 128), ("L", 9, 9)])
+def test_transparency_and_depth(tmp_path, mode, value, grey):
+    Image.new(mode, (8, 8), value).save(tmp_path / "a.png")
+    assert images.load_upright(tmp_path / "a.png").getpixel((0, 0)) == (grey,) * 3
+
+
+@given(st.integers(1, 9000), st.integers(1, 9000), st.integers(8, 2048))
+def test_a_bucket_fits_the_area_and_keeps_the_orientation(width, height, resolution):
+    wide, high = nearest_bucket((width, height), resolution)
+    assert 0 < wide * high <= resolution**2
+    assert wide % 8 == high % 8 == 0
+    assert (wide - high) * (width - height) >= 0
