@@ -27,6 +27,11 @@ def test_a_new_checkpoint_resets_the_count(jobs, is_unbroken):
     assert is_unbroken(child)
 
 
+def test_a_sample_that_kills_the_worker_does_not_cost_the_adapter(jobs, is_unbroken):
+    plant = "before('trainer.families.causal_lm:CausalLM.generate', lambda *_: (time.sleep(0.5), die()))"
+    assert is_unbroken(jobs.run({"samples.prompts": ["a"]}, plant=plant))
+
+
 def test_total_seconds_caps_the_bill(jobs):
     limit = {"limits.total_seconds": 3}
     assert last(jobs.run(limit, plant="at_step(1, block)", expect=3))["error"]["code"] == "total_seconds"

@@ -2,7 +2,6 @@ import signal
 
 import psutil
 
-from tests.support.jobs import warnings
 from tests.support.servers import eventually
 
 
@@ -68,7 +67,7 @@ def test_slow_caching_counts_as_progress_and_every_phase_beats(fleet, image_job)
         "validate",
         "sample",
     }
-    assert not warnings(child)
+    assert not child.of("warning")
     assert [sample["name"] for sample in child.of("sample")] == ["000000000-0.png", "000000012-0.png"]
 
 

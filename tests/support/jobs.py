@@ -49,7 +49,7 @@ class Fleet(ExitStack):
 
     def run(self, changes=(), *, expect=0, **options):
         child = self.start(changes, **options)
-        assert child.finish() == expect, child.events[-3:]
+        assert child.finish() == expect, [child.events[-1:], child.of("warning")]
         return child
 
     def ask(self, *arguments, **options):

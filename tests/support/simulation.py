@@ -106,7 +106,9 @@ class Machine(Store):
 
         def on_damage(ref, problem):
             # Only a zombie's late manifest can lack its file: a successor pruned the unfinished checkpoint.
-            assert (problem == "a file is missing" and ref.attempt < claim.attempt) or claim.number < job.control().number
+            assert (
+                problem == "a file is missing" and ref.attempt < claim.attempt
+            ) or claim.number < job.control().number
             damaged.append(ref)
 
         damaged = []

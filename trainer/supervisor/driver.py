@@ -126,7 +126,8 @@ class Driver:
     def _train_from(self, checkpoint: Path | None) -> None:
         context, report = self._context, self.gate.report
         context.enter("load")
-        self._worker.channel.send("train", checkpoint=checkpoint and str(checkpoint))
+        # If the last attempt died at this very step, a sample may be what killed it.
+        self._worker.channel.send("train", checkpoint=checkpoint and str(checkpoint), wary=context.claim.strikes > 0)
         started = self._expect("started")
         context.training = True
         self._start_seconds = round(SYSTEM.now() - context.began, 2)

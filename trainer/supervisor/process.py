@@ -57,8 +57,9 @@ class WorkerProcess:
     def dump_stacks(self) -> None:
         """Into its log. This works while the GIL is held, and wakes a stopped process for long enough."""
         size = self._log.stat().st_size if self._log.exists() else None
-        self._process.send_signal(signal.SIGUSR2)
+        # In this order the main thread takes the signal, and so stands still while its stack is read.
         self._process.send_signal(signal.SIGCONT)
+        self._process.send_signal(signal.SIGUSR2)
         for _ in range(10):
             time.sleep(0.05)
             if size is None or self._log.stat().st_size > size:

@@ -20,5 +20,6 @@ def serve(link: Link, cores: int) -> None:
 
     session = Session(command["spec"], device, link)
     link.send("loaded")
-    session.train(link.commands.get()["checkpoint"], between_steps)
+    command = link.commands.get()
+    session.train(command["checkpoint"], between_steps, command["wary"])
     link.send("done", files=[str(path) for path in session.export()])

@@ -51,7 +51,8 @@ class Session:
             link.warn("unusual_target", warning)
         self.state = State(self.lora.parameters, recipe.train, device)
 
-    def train(self, checkpoint: str | None, between_steps: Callable[[], None]) -> None:
+    def train(self, checkpoint: str | None, between_steps: Callable[[], None], wary: bool = False) -> None:
+        """A `wary` attempt makes no samples at the step that it starts from."""
         recipe, state, link = self._recipe, self.state, self._link
         link.phase("load")
         if checkpoint:
@@ -65,8 +66,14 @@ class Session:
         def validate(step: int) -> None:
             link.send("validation", step=step, loss=stepper.validate(self._held_out))
 
+        def sample(step: int, skipped: int = state.step if wary else -1) -> None:
+            if step == skipped:
+                link.warn("sample_skipped", f"The samples of step {step} are skipped, since an attempt died there")
+            else:
+                self._sample(step)
+
         observers = [loop.Observer("validate", recipe.train.validation_steps, validate)] * bool(self._held_out)
-        observers += [loop.Observer("sample", recipe.samples.every_steps, self._sample)] * bool(recipe.samples.prompts)
+        observers += [loop.Observer("sample", recipe.samples.every_steps, sample)] * bool(recipe.samples.prompts)
         self.saver = Saver(recipe.checkpoint, state.step, self._out / "checkpoints", link)
         link.send("started", step=state.step, device=self._device.place.type, precision=self._device.precision)
         loop.train(state, self._spec["total_steps"], stepper, self.saver, observers, between_steps, link)
