@@ -11,7 +11,7 @@ Event = dict[str, Any]
 EXIT_CODES = {"succeeded": 0, "invalid": 2, "failed": 3, "cancelled": 4, "suspended": 75, "refused": 76, "busy": 77}
 
 
-def make_event(name: str, **data: Any) -> Event:
+def make_event(name: str, /, **data: Any) -> Event:
     timestamp = datetime.now(UTC).isoformat(timespec="milliseconds").replace("+00:00", "Z")
     return {"type": f"job.{name}", "timestamp": timestamp, "data": _strict(data)}
 
