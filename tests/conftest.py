@@ -6,7 +6,9 @@ import pytest
 from hypothesis import settings
 
 from tests.support import models
+from tests.support.jobs import Fleet
 from tests.support.servers import AWS, BUCKET, Proxy, s3_server
+from trainer.files import sha256_file
 
 for name in [name for name in os.environ if name.startswith(("AWS_", "TRAIN_LORA_", "RUNPOD_"))]:
     del os.environ[name]
@@ -61,26 +63,14 @@ def sd(tmp_path_factory):
     return models.stable_diffusion(tmp_path_factory.mktemp("sd"))
 
 
-def small_job(model, source):
-    return {
-        "model": {"name": str(model)},
-        "data": {"source": str(source)},
-        "lora": {"rank": 4, "alpha": 8, "dropout": 0.1},
-        "train": {"steps": 12, "batch_size": 2, "learning_rate": 0.01, "schedule": "cosine", "warmup_steps": 2},
-        "checkpoint": {"every_steps": 1},
-        "heartbeat": {"every_seconds": 0.5},
-        "host": {"min_speed_ratio": 0, "device": "cpu"},  # tests share their cores, so speeds mean nothing
-    }
-
-
 @pytest.fixture
 def text_job(llama, tmp_path):
-    return small_job(llama, models.write_rows(tmp_path / "rows.jsonl", models.sums(7)))
+    return models.small_job(llama, models.write_rows(tmp_path / "rows.jsonl", models.sums(7)))
 
 
 @pytest.fixture
 def image_job(sd, tmp_path):
-    return small_job(sd, models.write_photos(tmp_path / "photos"))
+    return models.small_job(sd, models.write_photos(tmp_path / "photos"))
 
 
 @pytest.fixture(params=["text_job", "image_job"])
@@ -93,3 +83,27 @@ def bench(tmp_path):
     from tests.support.local import Workbench
 
     return Workbench(tmp_path)
+
+
+@pytest.fixture
+def fleet(tmp_path, s3):
+    made = []
+    yield lambda recipe, store=s3: made.append(Fleet(tmp_path, store, recipe)) or made[-1]
+    for jobs in made:
+        jobs.close()
+
+
+@pytest.fixture
+def jobs(fleet, text_job):
+    return fleet(text_job)
+
+
+@pytest.fixture
+def is_unbroken(bench, text_job):
+    """Whether a run of `text_job` gave the adapter of one that nothing happened to."""
+
+    def check(child, changes=()):
+        reference = sha256_file(bench.train(text_job, changes).files[0])
+        return child.of("succeeded")[0]["artifacts"][0]["sha256"] == reference
+
+    return check

@@ -4,14 +4,25 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from trainer.entry.client import submit_job
     from trainer.errors import JobError
     from trainer.events import Result
     from trainer.recipe.schema import Recipe
     from trainer.supervisor.api import cancel_job, check_job, fetch_job, resume_job, run_job
 
-__all__ = ["JobError", "Recipe", "Result", "cancel_job", "check_job", "fetch_job", "resume_job", "run_job"]
+__all__ = [
+    "JobError",
+    "Recipe",
+    "Result",
+    "cancel_job",
+    "check_job",
+    "fetch_job",
+    "resume_job",
+    "run_job",
+    "submit_job",
+]
 
-_HOMES = {"JobError": "errors", "Recipe": "recipe.schema", "Result": "events"}
+_HOMES = {"JobError": "errors", "Recipe": "recipe.schema", "Result": "events", "submit_job": "entry.client"}
 
 
 def __getattr__(name: str) -> Any:

@@ -21,6 +21,8 @@ CODES = {
     "model_invalid": Kind("invalid", "Check model.name, and set HF_TOKEN for a gated or private model."),
     "source_missing": Kind("invalid", "Check the path or URL. A signed URL may have expired."),
     "store_invalid": Kind("invalid", "Check the store's address, the credentials and their permissions."),
+    "setup_invalid": Kind("invalid", "Correct the flag or environment variable and start again."),
+    "forbidden": Kind("invalid", "Use a public URL or `train-lora submit`, or ask the operator to allow it."),
     "job_conflict": Kind(
         "invalid", "Undo the change or use a new job_id. To build on a finished adapter, set lora.init_from."
     ),
@@ -39,6 +41,9 @@ CODES = {
     "cancelled": Kind("cancelled", "To continue it after all, `train-lora resume ID --force`."),
     "interrupted": Kind("suspended", "Run it again to continue."),
     "attempt_seconds": Kind("suspended", "Run it again to continue."),
+    "expired": Kind("suspended", "Send it again, with a longer policy.ttl."),
+    "queue_full": Kind("suspended", "Send it again later."),
+    "endpoint_unavailable": Kind("suspended", "Run it again once the endpoint answers."),
     "store_unavailable": Kind("suspended", "Run it again once the store answers."),
     "store_full": Kind("suspended", "Free space in the store, then run it again."),
     "host_slow": Kind("refused", "Run it on another host, or set host.check: false."),

@@ -6,6 +6,8 @@ from dataclasses import dataclass
 from datetime import UTC, datetime
 from typing import Any
 
+from trainer.errors import JobError
+
 Event = dict[str, Any]
 
 EXIT_CODES = {"succeeded": 0, "invalid": 2, "failed": 3, "cancelled": 4, "suspended": 75, "refused": 76, "busy": 77}
@@ -14,6 +16,11 @@ EXIT_CODES = {"succeeded": 0, "invalid": 2, "failed": 3, "cancelled": 4, "suspen
 def make_event(name: str, /, **data: Any) -> Event:
     timestamp = datetime.now(UTC).isoformat(timespec="milliseconds").replace("+00:00", "Z")
     return {"type": f"job.{name}", "timestamp": timestamp, "data": _strict(data)}
+
+
+def error_event(error: JobError, job_id: str | None = None) -> Event:
+    """The outcome of something that never got as far as an attempt."""
+    return make_event(error.final_outcome, job_id=job_id, attempt=0, seq=1, error=error.to_json())
 
 
 def _strict(value: Any) -> Any:

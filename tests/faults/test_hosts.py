@@ -1,7 +1,7 @@
 import json
 import time
 
-from tests.support.jobs import last, warnings
+from tests.support.jobs import last, planted, warnings
 from tests.support.servers import Files
 
 STEADY = "'memory_gb_per_second': 9, 'launches_per_second': 9"
@@ -13,7 +13,7 @@ def speed(tflops):
 
 
 def test_a_refused_job_finishes_on_another_worker(jobs, is_unbroken):
-    peer = jobs.ask("bench", "--json", environment=jobs.planted(speed(1)) | {"TRAIN_LORA_WORKER_ID": "peer"})
+    peer = jobs.ask("bench", "--json", environment=planted(speed(1)) | {"TRAIN_LORA_WORKER_ID": "peer"})
     assert (json.loads(peer.stdout)["verdict"], peer.returncode) == ("pass", 0)
     refused = last(jobs.run(GATE, plant=speed(0.57), worker="slow", expect=76))
     assert "57% of the fleet's median" in refused["error"]["message"]

@@ -20,6 +20,11 @@ def command(*arguments, environment=(), **options):
     return subprocess.run(line, capture_output=True, text=True, env=os.environ | dict(environment), **options)
 
 
+def planted(plant):
+    """The environment in which a worker has the faults that inject/plants.py describes."""
+    return {"PLANT": plant, "PYTHONPATH": os.pathsep.join(filter(None, [INJECT, os.environ.get("PYTHONPATH")]))}
+
+
 def sets(changes):
     return [part for key, value in dict(changes).items() for part in ("--set", f"{key}={json.dumps(value)}")]
 
@@ -36,16 +41,12 @@ class Fleet(ExitStack):
 
     def start(self, changes=(), *, by_id=False, flags=(), plant=None, worker=None, **variables):
         environment = {"TRAIN_LORA_WORKDIR": str(self.folder / f"scratch-{next(self._count)}"), **variables}
-        environment |= self.planted(plant) if plant else {}
+        environment |= planted(plant) if plant else {}
         environment |= {"TRAIN_LORA_WORKER_ID": worker} if worker else {}
         what = ["resume", "job"] if by_id else [self.recipe]
         child = self.enter_context(Child([*what, "--store", self.store, *sets(changes), *flags], environment))
         child.environment = environment
         return child
-
-    def planted(self, plant):
-        """The environment in which a worker has the faults that inject/plants.py describes."""
-        return {"PLANT": plant, "PYTHONPATH": INJECT}
 
     def run(self, changes=(), *, expect=0, **options):
         child = self.start(changes, **options)

@@ -124,3 +124,15 @@ def write_photos(folder, sizes=((48, 48), (80, 40), (40, 80), (48, 48), (80, 40)
 def as_messages(rows):
     roles = {"question": "user", "answer": "assistant"}
     return [{"messages": [{"role": role, "content": row[key]} for key, role in roles.items()]} for row in rows]
+
+
+def small_job(model, source):
+    return {
+        "model": {"name": str(model)},
+        "data": {"source": str(source)},
+        "lora": {"rank": 4, "alpha": 8, "dropout": 0.1},
+        "train": {"steps": 12, "batch_size": 2, "learning_rate": 0.01, "schedule": "cosine", "warmup_steps": 2},
+        "checkpoint": {"every_steps": 1},
+        "heartbeat": {"every_seconds": 0.5},
+        "host": {"min_speed_ratio": 0, "device": "cpu"},  # tests share their cores, so speeds mean nothing
+    }

@@ -6,6 +6,7 @@ from pathlib import Path
 
 from safetensors import SafetensorError, safe_open
 
+from trainer.data.guard import Guard
 from trainer.data.sources import fetch_source
 from trainer.data.walk import list_files
 from trainer.errors import JobError
@@ -16,10 +17,14 @@ WEIGHTS, CONFIG = "adapter.safetensors", "adapter_config.json"
 _STANDARD_NAMES = ("adapter_model.safetensors", "pytorch_lora_weights.safetensors")
 
 
-def stage_adapter(location: str, rank: int, scratch: Path, folder: Path, on_bytes: OnBytes = ignore) -> str:
+def stage_adapter(
+    location: str, rank: int, scratch: Path, folder: Path, on_bytes: OnBytes = ignore, guard: Guard | None = None
+) -> str:
     """Copy the adapter into `folder` and return its digest."""
     shown = f"lora.init_from ({unsigned(location)})"
-    files = [path for path in list_files(fetch_source(location, scratch, on_bytes)) if path.suffix == ".safetensors"]
+    files = [
+        path for path in list_files(fetch_source(location, scratch, on_bytes, guard)) if path.suffix == ".safetensors"
+    ]
     files = [path for path in files if path.name in _STANDARD_NAMES] or files
     if len(files) != 1:
         raise JobError("recipe_invalid", f"{shown} must hold one .safetensors adapter; it has {len(files)}")

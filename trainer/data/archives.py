@@ -30,8 +30,8 @@ def is_archive(path: Path) -> bool:
     return name.endswith(_SUFFIXES) or zipfile.is_zipfile(path) or tarfile.is_tarfile(path)
 
 
-def unpack(archive: Path, folder: Path, on_bytes: OnBytes = ignore) -> Path:
-    allowed = min(MAX_BYTES, max(RATIO_APPLIES_FROM, archive.stat().st_size * MAX_RATIO))
+def unpack(archive: Path, folder: Path, on_bytes: OnBytes = ignore, max_bytes: int = MAX_BYTES) -> Path:
+    allowed = min(max_bytes, max(RATIO_APPLIES_FROM, archive.stat().st_size * MAX_RATIO))
     folder.mkdir(parents=True, exist_ok=True)
     total = 0
     try:
@@ -39,7 +39,7 @@ def unpack(archive: Path, folder: Path, on_bytes: OnBytes = ignore) -> Path:
         for count, (name, size, stream) in enumerate(members, 1):
             total += size  # both libraries stop reading a member at its declared size
             if count > MAX_FILES or total > allowed:
-                limit = f"{MAX_FILES} files, {MAX_BYTES >> 30} GB, or {MAX_RATIO} times its own size"
+                limit = f"{MAX_FILES} files, {max_bytes / 2**30:.3g} GB, or {MAX_RATIO} times its own size"
                 raise JobError("data_invalid", f"{archive.name} expands past the limit of {limit}")
             target = safe_target(folder, name, archive.name)
             if stream is not None:

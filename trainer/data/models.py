@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from trainer.data.guard import Guard
 from trainer.data.sources import fetch_source
 from trainer.data.walk import list_files
 from trainer.errors import JobError, describe
@@ -38,7 +39,13 @@ def is_hub_id(name: str) -> bool:
 
 
 def find_model(
-    name: str, revision: str | None, scratch: Path, cache: Path, known: str | None = None, on_bytes: OnBytes = ignore
+    name: str,
+    revision: str | None,
+    scratch: Path,
+    cache: Path,
+    known: str | None = None,
+    on_bytes: OnBytes = ignore,
+    guard: Guard | None = None,
 ) -> BaseModel:
     """Downloads are kept in `cache`. `known` is the identity that a stored job expects."""
     if is_hub_id(name):
@@ -49,7 +56,7 @@ def find_model(
     if known and (cache / known).is_dir():
         return BaseModel(unsigned(name), known, cache / known)
 
-    source = fetch_source(name, scratch, on_bytes)
+    source = fetch_source(name, scratch, on_bytes, guard)
     if source.is_file():
         raise JobError("model_invalid", f"{unsigned(name)} is a single file. Give the model in its folder layout.")
     roots = [path.parent for path in list_files(source) if path.name in ROOT_FILES]

@@ -9,6 +9,7 @@ from trainer.data import images, tables
 from trainer.data.captions import caption_images
 from trainer.data.findings import Findings, Sample
 from trainer.data.frozen import SPLITS, Dataset
+from trainer.data.guard import Guard
 from trainer.data.order import derive_seed, permutation
 from trainer.data.rows import read_rows
 from trainer.data.sources import fetch_source
@@ -37,6 +38,7 @@ def stage_dataset(
     on_bytes: OnBytes = ignore,
     skip: Collection[Path] = (),
     is_checked: Callable[[str], bool] = lambda digest: False,
+    guard: Guard | None = None,
 ) -> Staged:
     """`on_bytes` hears 0 for work that downloads nothing. Images are not decoded again if `is_checked(digest)`."""
     shutil.rmtree(folder, ignore_errors=True)
@@ -44,7 +46,7 @@ def stage_dataset(
     sources = {"train": data.source} | ({"validation": data.validation} if isinstance(data.validation, str) else {})
     dataset.write("validation", [])
     for split, location in sources.items():
-        root = fetch_source(location, folder / "sources" / split, on_bytes)
+        root = fetch_source(location, folder / "sources" / split, on_bytes, guard)
         kind, samples = _read_source(root, unsigned(location), data, dataset, findings, on_bytes, skip)
         kinds.add(kind)
         if not dataset.write(split, _ticking(samples, on_bytes)) and not findings.problems:

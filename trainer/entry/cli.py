@@ -1,17 +1,25 @@
 """The `train-lora` command. Each command imports what it needs, so that `--help` and the probe start quickly."""
 
 import json
-import signal
 import sys
-import threading
 from collections.abc import Callable
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
-from trainer.entry import hosts
-from trainer.entry.options import JobId, Json, RecipePath, Sets, StoreUrl, reporting
+from trainer.entry import hosts, remote
+from trainer.entry.options import (
+    JobId,
+    JobName,
+    Json,
+    RecipePath,
+    Sets,
+    StoreUrl,
+    overrides,
+    reporting,
+    stop_on_signals,
+)
 from trainer.events import Result
 
 app = typer.Typer(
@@ -21,13 +29,12 @@ app = typer.Typer(
     pretty_exceptions_enable=False,  # they would print local variables, secrets among them
 )
 app.add_typer(hosts.app, name="hosts")
-app.command()(hosts.bench)
 
 
 @app.command()
 def run(
     recipe: RecipePath,
-    job_id: Annotated[str | None, typer.Option(help="Name the job. Default: from its settings and data.")] = None,
+    job_id: JobName = None,
     store: StoreUrl = None,
     sets: Sets = None,
     as_json: Json = False,
@@ -36,8 +43,8 @@ def run(
     stop = stop_on_signals()
     from trainer.supervisor.api import run_job
 
-    overrides = _overrides(sets, job_id=job_id, store=store)
-    _show_run(lambda on_event: run_job(recipe, overrides=overrides, stop=stop, on_event=on_event), as_json)
+    changes = overrides(sets, job_id=job_id, store=store)
+    _show_run(lambda on_event: run_job(recipe, overrides=changes, stop=stop, on_event=on_event), as_json)
 
 
 @app.command()
@@ -70,7 +77,7 @@ def check(
     from trainer.supervisor.api import check_job
 
     with reporting(as_json):
-        show_fields(check_job(recipe, overrides=_overrides(sets, job_id=job_id, store=store)), as_json)
+        show_fields(check_job(recipe, overrides=overrides(sets, job_id=job_id, store=store)), as_json)
 
 
 @app.command()
@@ -163,23 +170,13 @@ def drill(
     from trainer.entry.drill import run_drill, show_drill
 
     with reporting(as_json):
-        report = run_drill(recipe, _overrides(sets, store=store), steps, seed)
+        report = run_drill(recipe, overrides(sets, store=store), steps, seed)
     show_drill(report, as_json)
     raise typer.Exit(int(not report["identical"]))
 
 
-def stop_on_signals() -> threading.Event:
-    stop = threading.Event()
-    for number in (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1):
-        signal.signal(number, lambda *_: stop.set())
-    return stop
-
-
-def _overrides(sets: list[str] | None, **flags: str | None) -> list[str]:
-    return [
-        *(sets or ()),
-        *(f"{key}={json.dumps(value, ensure_ascii=False)}" for key, value in flags.items() if value is not None),
-    ]
+for function in (remote.submit, remote.serve, remote.worker, hosts.bench):
+    app.command()(function)
 
 
 def _show_run(start: Callable[[Any], Result], as_json: bool) -> None:

@@ -111,7 +111,7 @@ class StableDiffusion(Family):
         return clean, noise, timestep
 
     def generate(self, prompt: str, seed: int, settings: Samples, tick: Callable[[], None]) -> Image:
-        from diffusers import StableDiffusionPipeline
+        from diffusers import EulerDiscreteScheduler, StableDiffusionPipeline
 
         def after_step(pipeline: Any, step: int, timestep: Any, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
             tick()
@@ -119,11 +119,10 @@ class StableDiffusion(Family):
 
         vae, text_encoder, tokenizer = self.encoders
         try:
-            pipeline = StableDiffusionPipeline.from_pretrained(
-                self.folder,
-                **{"unet": self.unet, "vae": vae, "text_encoder": text_encoder, "tokenizer": tokenizer},
-                **{"safety_checker": None, "feature_extractor": None, "requires_safety_checker": False},
-            )
+            # Put together by hand: from_pretrained would import whatever classes the model's files name.
+            sampler = EulerDiscreteScheduler.from_config(self.scheduler.config)
+            parts = (vae, text_encoder, tokenizer, self.unet, sampler)
+            pipeline = StableDiffusionPipeline(*parts, None, None, requires_safety_checker=False)
             pipeline.set_progress_bar_config(disable=True)
             assert self.data.resolution
             width, height = nearest_bucket((1, 1), self.data.resolution)

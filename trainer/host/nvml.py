@@ -27,6 +27,15 @@ def visible_uuid() -> str | None:
     return None
 
 
+def device_environments() -> list[dict[str, str]]:
+    """For each device, the environment that confines a worker to it."""
+    if not has_gpu():
+        return [{}]
+    visible = os.environ.get("CUDA_VISIBLE_DEVICES")
+    names = visible.split(",") if visible else map(str, range(nvml.nvmlDeviceGetCount()))
+    return [{"CUDA_VISIBLE_DEVICES": name.strip()} for name in names]
+
+
 def read_card(uuid: str) -> dict[str, Any]:
     """Call it under load: an idle card narrows its PCIe link and is never throttled."""
     try:

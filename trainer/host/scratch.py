@@ -1,6 +1,7 @@
 """This machine's scratch space. Losing it loses nothing."""
 
 import fcntl
+import json
 import os
 import secrets
 import shutil
@@ -9,6 +10,8 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from trainer.errors import JobError, is_disk_full
+from trainer.files import replacing
+from trainer.host.identity import this_process
 
 
 def workdir() -> Path:
@@ -18,6 +21,17 @@ def workdir() -> Path:
 
 def heartbeat_file(job_id: str) -> Path:
     return workdir() / "heartbeats" / f"{job_id}.json"
+
+
+def server_file() -> Path:
+    return workdir() / "server.json"
+
+
+def announce_server(host: str, port: int) -> None:
+    """Tells the container's health check where to ask."""
+    reachable = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host)
+    with replacing(server_file()) as partial:
+        partial.write_text(json.dumps({"host": reachable, "port": port, "process": this_process()}))
 
 
 @contextmanager

@@ -3,6 +3,8 @@
 from typing import NamedTuple
 
 from trainer.errors import CRASHED, JobError
+from trainer.job.checkpoints import committed
+from trainer.job.layout import Job
 from trainer.job.records import Beat, Claim, Ending
 
 
@@ -28,6 +30,12 @@ def exhausted(spent: Spent, last: Ending | None, max_attempts: int, total_second
     if total_seconds is not None and spent.seconds >= total_seconds:
         return out_of_time(total_seconds)
     return None
+
+
+def last_advance(job: Job) -> int:
+    """The last attempt that stored a checkpoint or encoded samples; 0 if none has."""
+    caching = [entry.key.split("/")[-2].partition("-")[0] for entry in job.store.list(job.key("cache/"))]
+    return max([0, *(ref.attempt.number for ref in committed(job)), *map(int, filter(str.isdigit, caching))])
 
 
 def out_of_time(total_seconds: float) -> JobError:

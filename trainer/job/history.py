@@ -5,6 +5,7 @@ from collections.abc import Iterable, Iterator
 
 from trainer.events import Event, outcome_of, to_line
 from trainer.job.layout import Job
+from trainer.job.queue import read_ticket
 
 
 def write_chunk(job: Job, writer: object, events: Iterable[Event]) -> None:
@@ -35,7 +36,7 @@ def read_history(job: Job, follow: bool = False) -> Iterator[Event]:
     history, outcomes = History(job), []
     while True:
         control = job.control()
-        if not control.number:
+        if not (control.keys or read_ticket(job.store, job.id)):
             raise job.unknown()
         ending = control.outcome(control.claim())
         for event in history.unread():
@@ -43,6 +44,6 @@ def read_history(job: Job, follow: bool = False) -> Iterator[Event]:
             yield event
         if ending and ending.event and ending.event not in outcomes:  # its attempt died before writing it here too
             yield ending.event
-        if not follow or (ending and ending.event):
+        if not follow or ((not control.number or (ending and ending.event)) and not read_ticket(job.store, job.id)):
             return
         job.clock.sleep(1)

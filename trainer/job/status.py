@@ -11,6 +11,7 @@ from trainer.host.scratch import heartbeat_file
 from trainer.job.checkpoints import committed
 from trainer.job.claim import PERIODS_TO_TAKEOVER
 from trainer.job.layout import Job
+from trainer.job.queue import queued_ids, read_drop, ticket_key
 from trainer.job.records import Beat, Claim
 from trainer.recipe.ids import check_job_id
 from trainer.store.base import NotFound, Store
@@ -36,20 +37,24 @@ MAX_SKEW_SECONDS = 2
 def read_status(job: Job) -> Status:
     control = job.control()
     claim = control.claim()
-    if claim is None:
+    ending = control.outcome(claim)
+    idle = not (control.succeeded or control.cancels) and (claim is None or (ending and ending.event))
+    queued = idle and job.store.find(ticket_key(job.id)) is not None
+    if claim is None and not (queued or (ending := ending or read_drop(control))):
         raise job.unknown()
     status: Status = {**dict.fromkeys(FIELDS), "phase": "start", "step": 0}
-    ending = control.outcome(claim)
-    beat, age = _last_beat(job, claim)
+    beat, age = _last_beat(job, claim) if claim else (None, 0)
     if ending and ending.event:
         status |= (beat.status if beat else {}) | ending.status
         status |= {"state": ending.outcome, "health": None, "phase": None, "seconds_since_progress": None}
         status |= {"seconds_since_heartbeat": round(age, 2)}
         status |= {key: ending.event["data"][key] for key in ("error", "artifacts") if key in ending.event["data"]}
-    else:
+    elif claim:
         status |= observed(beat.status if beat else {}, age, claim.heartbeat_seconds, is_dead(claim.process))
+    if queued:
+        status = {name: status[name] for name in FIELDS} | {"state": "queued", "phase": None}
     durable = next((ref.step for ref in committed(job)), 0)
-    status |= {"job_id": job.id, "attempt": claim.number, "worker": claim.worker, "durable_step": durable}
+    status |= {"job_id": job.id, "attempt": control.number, "worker": claim and claim.worker, "durable_step": durable}
     return status | {"step": max(status["step"], durable)}
 
 
@@ -65,16 +70,16 @@ def all_statuses(store: Store) -> list[Status]:
         return None
 
     with ThreadPoolExecutor(16) as pool:
-        return [status for status in pool.map(read, store.folders("jobs/")) if status]
+        return [status for status in pool.map(read, sorted({*store.folders("jobs/"), *queued_ids(store)})) if status]
 
 
-def local_status(job_id: str, store_location: str) -> Status | None:
+def local_status(job_id: str, store_location: str | None = None) -> Status | None:
     """Of a job that a live process on this machine is running. It needs no store, so an outage fails no probe."""
     try:
         local = json.loads(heartbeat_file(check_job_id(job_id)).read_bytes())
     except (OSError, ValueError):
         return None
-    if local["store"] != store_location or is_dead(local["process"]):
+    if store_location not in (None, local["store"]) or is_dead(local["process"]):
         return None
     return observed(local["status"], time.time() - local["written_at"], local["heartbeat_seconds"], dead=False)
 

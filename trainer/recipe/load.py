@@ -40,6 +40,12 @@ for _tag in ("int", "float", "bool", "timestamp"):
 
 
 def load_recipe(path: Path, overrides: Iterable[str] = ()) -> Recipe:
+    raw, changes = read_settings(path), parse_overrides(overrides)
+    recipe = parse_recipe(apply_overrides(raw, changes))
+    return anchor_paths(recipe, path.absolute().parent, typed=changes)
+
+
+def read_settings(path: Path) -> dict[str, Any]:
     try:
         with path.open(encoding="utf-8-sig") as file:
             text = file.read(MAX_BYTES + 1)
@@ -52,13 +58,11 @@ def load_recipe(path: Path, overrides: Iterable[str] = ()) -> Recipe:
     raw = _parse(text, str(path), as_json=path.suffix.lower() == ".json")
     if not isinstance(raw, dict):
         raise JobError("recipe_invalid", f"{path} must hold settings, starting with `model:` and `data:`")
-    changes = parse_overrides(overrides)
-    recipe = parse_recipe(apply_overrides(raw, changes))
-    return anchor_paths(recipe, path.absolute().parent, typed=changes)
+    return raw
 
 
 def parse_recipe(raw: Mapping[str, Any]) -> Recipe:
-    _check_size(raw)
+    check_size(raw)
     return _validate({**raw, "variables": raw.get("variables") or {}})
 
 
@@ -113,7 +117,7 @@ def _parse(text: str, where: str, as_json: bool = False) -> Any:
         raise JobError("recipe_invalid", f"{where}: {error}") from None
     except RecursionError:
         raise JobError("recipe_invalid", f"{where} is nested more than {MAX_DEPTH} deep") from None
-    _check_size(value)
+    check_size(value)
     return value
 
 
@@ -126,7 +130,7 @@ def _unique_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     return result
 
 
-def _check_size(value: Any) -> None:
+def check_size(value: Any) -> None:
     """Counts values as they expand, because a few YAML aliases can stand for billions."""
     pending, seen = [(value, 0)], 0
     while pending:

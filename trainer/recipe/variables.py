@@ -1,5 +1,6 @@
 """Fills `${name}` into parsed values, so that a variable can never change a recipe's structure."""
 
+import json
 import re
 from typing import Any
 
@@ -28,3 +29,14 @@ def fill_variables(raw: dict[str, Any]) -> dict[str, Any]:
         return [fill(item, where) for item in value] if isinstance(value, list) else value
 
     return {key: value if key == "variables" else fill(value, key) for key, value in raw.items()}
+
+
+def variable_names(value: Any) -> set[str]:
+    """Those that a recipe, or one of its values, declares or uses."""
+    used = {name for escaped, name in _PLACEHOLDER.findall(json.dumps(value, default=str)) if not escaped}
+    return used | set(value.get("variables") or ()) if isinstance(value, dict) else used
+
+
+def escape_variables(settled: dict[str, Any]) -> dict[str, Any]:
+    """A filled recipe in the form that fills to itself."""
+    return json.loads(re.sub(r"\$\{\w+\}", lambda match: f"${match[0]}", json.dumps(settled, ensure_ascii=False)))

@@ -76,6 +76,10 @@ class Store(ABC):
     def uri(self, key: str) -> str:
         return f"{self.location}/{key}"
 
+    def link(self, key: str, seconds: int) -> str | None:
+        """A URL that needs no credentials, where the store can make one."""
+        return None
+
     def probe(self) -> None:
         """Prove that the store can be written, read and listed, and learn whether put-if-absent works."""
         key = f"probes/{secrets.token_hex(8)}"

@@ -5,10 +5,12 @@ import io
 import os
 import secrets
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO
+
+import psutil
 
 from trainer.errors import JobError, is_disk_full
 from trainer.files import PARTIAL, OnBytes, copy_stream, ignore, replacing
@@ -101,7 +103,7 @@ class LocalStore(Store):
             _make_folder(partial.parent)
             try:
                 with partial.open("wb") as target:
-                    if "/private/" in key:
+                    if "private" in key.split("/"):
                         partial.chmod(0o600)
                     copy_stream(source, target, on_bytes)
                     target.flush()
@@ -123,6 +125,14 @@ class LocalStore(Store):
         except OSError as error:
             misuse = "store_invalid" if error.errno in _MISUSE else "store_unavailable"
             raise JobError("store_full" if is_disk_full(error) else misuse, f"Store {self.root}: {error}") from error
+
+
+def outlives_container(folder: str, mounts: Mapping[str, str] | None = None) -> bool:
+    """Whether it lies on a volume: a mount other than the root, and not one in memory. `mounts` gives their types."""
+    mounts = mounts or {mount.mountpoint: mount.fstype for mount in psutil.disk_partitions(all=True)}
+    path = Path(folder).resolve()
+    nearest = next((str(parent) for parent in (path, *path.parents) if str(parent) in mounts), "/")
+    return nearest != "/" and mounts[nearest] not in ("tmpfs", "ramfs", "overlay")
 
 
 def _place(partial: Path, path: Path, replace: bool) -> bool:

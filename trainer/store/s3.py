@@ -20,6 +20,7 @@ _CONFIG = Config(
     read_timeout=15,
     retries={"mode": "standard", "total_max_attempts": 2},  # longer outages are PatientStore's job
     max_pool_connections=32,
+    signature_version="s3v4",  # links would otherwise get the old kind, which newer regions refuse
     # The checksums that boto3 sends by default break several S3-compatible stores. Jobs hash their own files.
     request_checksum_calculation="when_required",
     response_checksum_validation="when_required",
@@ -91,6 +92,10 @@ class S3Store(Store):
     def delete(self, key: str) -> None:
         with suppress(NotFound), self._faults(key):
             self._client.delete_object(**self._at(key))
+
+    def link(self, key: str, seconds: int) -> str:
+        with self._faults(key):
+            return self._client.generate_presigned_url("get_object", self._at(key), seconds)
 
     def _at(self, key: str) -> dict[str, str]:
         return {"Bucket": self._bucket, "Key": self._prefix + key}

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
+from trainer.data.guard import Guard
 from trainer.errors import JobError
 from trainer.events import Event, Result
 from trainer.files import ignore
@@ -14,6 +15,7 @@ from trainer.job.blobs import fetch_artifacts
 from trainer.job.claim import Candidate, Closed, Settled, acquire, request_cancel
 from trainer.job.inputs import load_inputs
 from trainer.job.layout import Job
+from trainer.job.queue import read_ticket, ticket_key
 from trainer.job.status import read_status
 from trainer.recipe.load import amend, apply_overrides, parse_overrides, parse_recipe
 from trainer.recipe.paths import anchor_paths, with_values
@@ -22,6 +24,7 @@ from trainer.store import open_store
 from trainer.store.patient import PatientStore
 from trainer.supervisor.intake import Intake
 from trainer.supervisor.journal import Journal
+from trainer.supervisor.launcher import Launcher
 from trainer.supervisor.outbox import Outbox
 from trainer.supervisor.plan import describe_plan
 from trainer.supervisor.run import FIRST_CONTACT_SECONDS, WEBHOOK_SECONDS, Run, check_output, close_job
@@ -38,13 +41,16 @@ def run_job(
     overrides: Iterable[str] = (),
     stop: threading.Event | None = None,
     on_event: OnEvent | None = None,
+    guard: Guard | None = None,
+    launcher: Launcher | None = None,
 ) -> Result:
     """Run a job to its outcome: start it, continue it, or return its stored result.
 
     Setting `stop` saves and suspends. `on_event` is called on the calling thread, and a slow one delays nothing.
     Outcomes are returned, not raised. No signal handler is installed.
+    A service passes a `guard` on what an untrusted job may download, and a `launcher` that keeps a worker warm.
     """
-    return _call(lambda: _as_recipe(recipe, overrides), None, stop, on_event)
+    return _call(lambda: as_recipe(recipe, overrides), None, stop, on_event, guard=guard, launcher=launcher)
 
 
 def resume_job(
@@ -56,6 +62,8 @@ def resume_job(
     force: bool = False,
     stop: threading.Event | None = None,
     on_event: OnEvent | None = None,
+    guard: Guard | None = None,
+    launcher: Launcher | None = None,
 ) -> Result:
     """`run_job` from the id alone. `takeover` displaces a live owner, and `force` lifts a cancel."""
 
@@ -67,18 +75,19 @@ def resume_job(
         recipe = anchor_paths(amend(stored.recipe, changes), Path.cwd(), only=changes)
         return with_values(recipe, {"job_id": job.id, "store": job.store.location})
 
-    return _call(stored_recipe, job_id, stop, on_event, takeover=takeover, force=force)
+    return _call(stored_recipe, job_id, stop, on_event, takeover=takeover, force=force, guard=guard, launcher=launcher)
 
 
-def cancel_job(job_id: str, *, store: str | None = None) -> Result | None:
+def cancel_job(job_id: str, *, store: str | None = None, guard: Guard | None = None) -> Result | None:
     """Returns the job's outcome, or None if its owner is alive and has yet to act. Raises `JobError`."""
     job = open_job(job_id, store)
     job.store.probe()
     control = job.control()
-    if not control.number:
+    if not (control.keys or read_ticket(job.store, job.id)):
         raise job.unknown()
     if not control.succeeded:
         request_cancel(job)
+    job.store.delete(ticket_key(job.id))
     journal = Journal(ignore)
     journal.job_id = job.id
     try:
@@ -88,7 +97,7 @@ def cancel_job(job_id: str, *, store: str | None = None) -> Result | None:
         event = settled.ending.event
     except Closed as closed:
         event = close_job(job, journal, closed).event
-        send_owed_outcome(job)
+        send_owed_outcome(job, guard)
     except JobError as error:
         if error.outcome != "busy":
             raise
@@ -110,7 +119,7 @@ def fetch_job(job_id: str, folder: str | Path, *, store: str | None = None) -> l
 
 def check_job(recipe: AnyRecipe, *, overrides: Iterable[str] = ()) -> dict[str, Any]:
     """Validate the recipe, data and store, and return the plan. Raises `JobError`."""
-    checked = _as_recipe(recipe, overrides)
+    checked = as_recipe(recipe, overrides)
     store = PatientStore(open_store(checked.store), FIRST_CONTACT_SECONDS)
     store.probe()
     if checked.webhook.url:
@@ -126,16 +135,16 @@ def open_job(job_id: str, store: str | None) -> Job:
     return Job(PatientStore(open_store(store), FIRST_CONTACT_SECONDS), job_id)
 
 
-def send_owed_outcome(job: Job) -> None:
+def send_owed_outcome(job: Job, guard: Guard | None = None) -> None:
     control, stored = job.control(), load_inputs(job)
     ending = control.outcome(control.claim())
     if ending and ending.event and stored and stored.recipe.webhook.url:
-        outbox = Outbox(stored.recipe.webhook.url)
+        outbox = Outbox(stored.recipe.webhook.url, guard)
         outbox.job = job
         outbox.webhooks.close(ending.event if outbox.is_owed(control, ending.event) else None, WEBHOOK_SECONDS)
 
 
-def _as_recipe(recipe: AnyRecipe, overrides: Iterable[str]) -> Recipe:
+def as_recipe(recipe: AnyRecipe, overrides: Iterable[str]) -> Recipe:
     if isinstance(recipe, str | Path):
         return Recipe.load(recipe, overrides)
     changes = parse_overrides(overrides)
@@ -148,7 +157,7 @@ def _call(
     job_id: str | None,
     stop: threading.Event | None,
     on_event: OnEvent | None,
-    **options: bool,
+    **options: Any,
 ) -> Result:
     """Supervises on another thread, so that whatever the caller's thread does or suffers, the job ends cleanly."""
     events: queue.SimpleQueue[Event] = queue.SimpleQueue()

@@ -19,7 +19,6 @@ from trainer.supervisor.driver import Driver
 from trainer.supervisor.gate import ruling
 from trainer.supervisor.journal import Sink
 from trainer.supervisor.presence import Presence
-from trainer.supervisor.process import WorkerProcess
 from trainer.supervisor.threads import Task, best_effort
 
 POLL_SECONDS = 0.1
@@ -36,7 +35,7 @@ class Attempt:
         self._folder = run.folder / f"attempt-{secrets.token_hex(4)}"
         self._folder.mkdir()
         self._log: str | None = None  # the worker's last output, once it is closed
-        self._worker = WorkerProcess(self._folder / "worker.log")
+        self._worker = run.launcher.take()
         self._driver = Driver(self._context, self._worker, self._folder)
         self._task = Task(self._driver.drive)
 

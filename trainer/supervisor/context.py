@@ -13,6 +13,7 @@ from trainer.recipe.schema import Recipe
 from trainer.redact import redact
 from trainer.supervisor.intake import Intake
 from trainer.supervisor.journal import Journal
+from trainer.supervisor.launcher import Launcher
 from trainer.supervisor.pace import Pace
 from trainer.supervisor.threads import Abandoned
 from trainer.supervisor.watchdog import Watchdog
@@ -30,6 +31,7 @@ class Invocation:
     folder: Path
     stop: threading.Event
     began: float
+    launcher: Launcher
 
 
 class Transfer:

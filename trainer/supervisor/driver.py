@@ -130,6 +130,7 @@ class Driver:
         self._worker.channel.send("train", checkpoint=checkpoint and str(checkpoint), wary=context.claim.strikes > 0)
         started = self._expect("started")
         context.training = True
+        self._run.launcher.warm()
         self._start_seconds = round(SYSTEM.now() - context.began, 2)
         assert report
         context.emit(

@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from trainer.data.adapters import WEIGHTS
+from trainer.data.guard import Guard
 from trainer.data.models import BaseModel, is_hub_id
 from trainer.errors import JobError, listing
 from trainer.families.catalog import FAMILIES
@@ -26,10 +27,12 @@ _GONE = ("source_missing", "source_unavailable")
 
 
 class Intake:
-    def __init__(self, recipe: Recipe, store: Store, folder: Path, by_id: bool = False) -> None:
+    def __init__(
+        self, recipe: Recipe, store: Store, folder: Path, by_id: bool = False, guard: Guard | None = None
+    ) -> None:
         """With `by_id`, sources that the recipe has not moved are not read again."""
         self.recipe, self._store, self.by_id = recipe, store, by_id
-        self.materials = Materials(recipe, store, folder)
+        self.materials = Materials(recipe, store, folder, guard)
         self.frozen: Frozen | None = None  # as it stands in the store
         self._seen: Frozen | None = None
         self._warnings: list[str] = []

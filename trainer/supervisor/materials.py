@@ -7,6 +7,7 @@ from pathlib import Path
 from trainer.data import adapters
 from trainer.data.archives import unpack
 from trainer.data.frozen import Dataset
+from trainer.data.guard import Guard
 from trainer.data.models import BaseModel, find_model, is_hub_id
 from trainer.data.order import steps_per_epoch
 from trainer.data.staging import Staged, stage_dataset
@@ -24,8 +25,8 @@ from trainer.store.base import NotFound, Store
 class Materials:
     """Each is fetched at most once. Methods take `on_bytes`, which hears of all progress and may raise to stop it."""
 
-    def __init__(self, recipe: Recipe, store: Store, folder: Path) -> None:
-        self._recipe, self._store, self._folder = recipe, store, folder
+    def __init__(self, recipe: Recipe, store: Store, folder: Path, guard: Guard | None = None) -> None:
+        self._recipe, self._store, self._folder, self._guard = recipe, store, folder, guard
         self.init_folder = folder / "init"
         self.staged: Staged | None = None
         self.init: str | None = None
@@ -36,7 +37,7 @@ class Materials:
         if self.staged is None:
             own_folders = [Path(path) for path in (self._store.location, self._recipe.output, workdir()) if path]
             self.staged = stage_dataset(
-                self._recipe.data, self._folder / "data", on_bytes, own_folders, self._is_stored
+                self._recipe.data, self._folder / "data", on_bytes, own_folders, self._is_stored, self._guard
             )
             self.dataset = self.staged.dataset
         return self.staged
@@ -45,7 +46,7 @@ class Materials:
         lora = self._recipe.lora
         if lora.init_from and self.init is None:
             self.init = adapters.stage_adapter(
-                lora.init_from, lora.rank, self._folder / "source", self.init_folder, on_bytes
+                lora.init_from, lora.rank, self._folder / "source", self.init_folder, on_bytes, self._guard
             )
         return self.init
 
@@ -55,7 +56,9 @@ class Materials:
             return BaseModel(name, frozen.model, None)
         if self.model is None:
             known, scratch = frozen.model if frozen else None, self._folder / "model"
-            self.model = find_model(name, self._recipe.model.revision, scratch, workdir() / "models", known, on_bytes)
+            self.model = find_model(
+                name, self._recipe.model.revision, scratch, workdir() / "models", known, on_bytes, self._guard
+            )
         return self.model
 
     def describe(self, on_bytes: OnBytes) -> Frozen:

@@ -2,6 +2,7 @@
 
 from contextlib import suppress
 
+from trainer.data.guard import Guard
 from trainer.errors import JobError
 from trainer.events import Event
 from trainer.files import digest
@@ -11,10 +12,10 @@ from trainer.supervisor.webhooks import Webhooks
 
 
 class Outbox:
-    def __init__(self, url: str) -> None:
+    def __init__(self, url: str, guard: Guard | None = None) -> None:
         self._url = url
         self.job: Job | None = None  # set once the job is known to be in the store
-        self.webhooks = Webhooks(url, self._mark)
+        self.webhooks = Webhooks(url, self._mark, guard)
 
     def is_owed(self, control: Control, event: Event) -> bool:
         return self._receipt(event) not in control.keys

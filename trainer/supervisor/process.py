@@ -5,26 +5,32 @@ import signal
 import socket
 import subprocess
 import sys
+import tempfile
 import time
+import weakref
+from collections.abc import Mapping
 from contextlib import suppress
-from pathlib import Path
 
 import psutil
 
 from trainer.errors import JobError
+from trainer.host.scratch import workdir
 from trainer.protocol import Channel
 from trainer.redact import redact
 
 LOG_TAIL_BYTES = 1 << 16
-_NOT_FOR_WORKER = ("TRAIN_LORA_WEBHOOK_SECRET", "TRAIN_LORA_API_TOKEN")
+_NOT_FOR_WORKER = ("TRAIN_LORA_WEBHOOK_SECRET", "TRAIN_LORA_API_TOKEN", "RUNPOD_API_KEY", "RUNPOD_AI_API_KEY")
 
 
 class WorkerProcess:
-    def __init__(self, log: Path) -> None:
+    def __init__(self, environment: Mapping[str, str]) -> None:
         """Call it from a thread that outlives the worker: Linux kills the worker when that thread ends."""
         ours, theirs = socket.socketpair()
-        environment = {name: value for name, value in os.environ.items() if name not in _NOT_FOR_WORKER}
-        with theirs, log.open("wb") as output:
+        inherited = {name: value for name, value in os.environ.items() if name not in _NOT_FOR_WORKER}
+        workdir().mkdir(parents=True, exist_ok=True)
+        with theirs, tempfile.TemporaryFile(dir=workdir()) as output:
+            self._log = os.dup(output.fileno())
+            weakref.finalize(self, os.close, self._log)
             self._process = subprocess.Popen(
                 # -P: a `trainer.py` or `torch/` in the user's folder must not be imported.
                 [sys.executable, "-P", "-u", "-m", "trainer.worker", str(theirs.fileno())],
@@ -32,10 +38,10 @@ class WorkerProcess:
                 stdout=output,
                 stderr=output,
                 pass_fds=[theirs.fileno()],
-                env=environment,
+                env={**inherited, **environment},
                 start_new_session=True,
             )
-        self.pid, self.channel, self._log = self._process.pid, Channel(ours), log
+        self.pid, self.channel = self._process.pid, Channel(ours)
         self._usage = (0.0, 0)
 
     def has_exited(self) -> bool:
@@ -56,13 +62,14 @@ class WorkerProcess:
 
     def dump_stacks(self) -> None:
         """Into its log. This works while the GIL is held, and wakes a stopped process for long enough."""
-        size = self._log.stat().st_size if self._log.exists() else None
+        size = os.fstat(self._log).st_size
         # In this order the main thread takes the signal, and so stands still while its stack is read.
         self._process.send_signal(signal.SIGCONT)
         self._process.send_signal(signal.SIGUSR2)
         for _ in range(10):
             time.sleep(0.05)
-            if size is None or self._log.stat().st_size > size:
+            if os.fstat(self._log).st_size > size:
+                time.sleep(0.05)
                 break
 
     def kill(self) -> None:
@@ -87,9 +94,5 @@ class WorkerProcess:
         return JobError("worker_error", f"The worker exited with code {code}. {last_words[:500]}".strip())
 
     def log_tail(self) -> str:
-        try:
-            with self._log.open("rb") as file:
-                file.seek(max(file.seek(0, os.SEEK_END) - LOG_TAIL_BYTES, 0))
-                return redact(file.read().decode(errors="replace"))
-        except OSError:
-            return ""
+        start = max(os.fstat(self._log).st_size - LOG_TAIL_BYTES, 0)
+        return redact(os.pread(self._log, LOG_TAIL_BYTES, start).decode(errors="replace"))

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import TypeVar
 
 from trainer.clock import SYSTEM
+from trainer.data.guard import Guard
 from trainer.errors import JobError, as_job_error
 from trainer.events import Event
 from trainer.host.identity import this_process, worker_id
@@ -26,6 +27,7 @@ from trainer.supervisor.context import Invocation
 from trainer.supervisor.deadlines import due_to_stop
 from trainer.supervisor.intake import Intake
 from trainer.supervisor.journal import Journal, Sink
+from trainer.supervisor.launcher import Launcher
 from trainer.supervisor.outbox import Outbox
 from trainer.supervisor.threads import AbandonableClock, Task
 
@@ -62,7 +64,16 @@ def check_output(folder: Path) -> None:
 
 
 class Run:
-    def __init__(self, stop: threading.Event, listener: Sink, takeover: bool = False, force: bool = False) -> None:
+    def __init__(
+        self,
+        stop: threading.Event,
+        listener: Sink,
+        takeover: bool = False,
+        force: bool = False,
+        guard: Guard | None = None,
+        launcher: Launcher | None = None,
+    ) -> None:
+        self._guard, self._launcher = guard, launcher or Launcher()
         self._stop, self._listener, self._takeover, self._force = stop, listener, takeover, force
         self._journal, self._clock, self._began = Journal(listener), AbandonableClock(), SYSTEM.now()
         self._recipe: Recipe | None = None
@@ -76,7 +87,7 @@ class Run:
         try:
             self._recipe = recipe = self._wait(Task(find_recipe))
             self._journal.job_id = recipe.job_id
-            self._outbox = Outbox(recipe.webhook.url) if recipe.webhook.url else None
+            self._outbox = Outbox(recipe.webhook.url, self._guard) if recipe.webhook.url else None
             with run_folder() as folder:
                 event = self._run_attempts(
                     self._wait(Task(lambda: self._open(recipe, folder, bool(job_id))), "download")
@@ -103,12 +114,14 @@ class Run:
         store.seconds = outage
         if recipe.output and not by_id:
             check_output(Path(recipe.output))
-        intake = Intake(recipe, store, folder, by_id)
+        intake = Intake(recipe, store, folder, by_id, self._guard)
         self._journal.job_id = job_id = intake.identify(self._note_progress)
         job = Job(store, job_id, self._clock)
         if self._force:
             withdraw_cancel(job)
-        return Invocation(recipe, job, Job(plain, job_id), intake, self._journal, folder, self._stop, self._began)
+        return Invocation(
+            recipe, job, Job(plain, job_id), intake, self._journal, folder, self._stop, self._began, self._launcher
+        )
 
     def _run_attempts(self, run: Invocation) -> Event:
         me = candidate(run.recipe, self._takeover, retry_failed=self._force or run.intake.by_id)

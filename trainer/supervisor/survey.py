@@ -11,17 +11,17 @@ from trainer.host.scratch import run_folder
 from trainer.recipe.schema import Host
 from trainer.store import open_store
 from trainer.supervisor.gate import assess
-from trainer.supervisor.process import WorkerProcess
+from trainer.supervisor.launcher import Launcher
 from trainer.supervisor.threads import Task
 
 TIMEOUT_SECONDS = 300
 
 
-def survey_host(store: str | None, precision: str = "auto") -> dict[str, Any]:
+def survey_host(store: str | None, precision: str = "auto", launcher: Launcher | None = None) -> dict[str, Any]:
     """The result joins the ledger, but quarantines nothing."""
-    ledger = Ledger(open_store(store))
+    ledger, launcher = Ledger(open_store(store)), launcher or Launcher()
     with run_folder() as folder:
-        worker = WorkerProcess(folder / "worker.log")
+        worker = launcher.take()
         messages = iter(worker.channel)
 
         def measure() -> Report:
@@ -37,8 +37,10 @@ def survey_host(store: str | None, precision: str = "auto") -> dict[str, Any]:
 
         try:
             report, verdict, fleet = assess(measure, Host(), ledger)
-        finally:
+        except BaseException:
             worker.kill()
+            raise
+        launcher.warm(idle=worker)
     who = identity(report.gpu_uuid)
     ledger.record_benchmark(report, verdict, who)
     judged = {

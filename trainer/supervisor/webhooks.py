@@ -12,6 +12,7 @@ from typing import NamedTuple
 import httpx
 from standardwebhooks.webhooks import EmptyWebhookSecretError, Webhook
 
+from trainer.data.guard import Guard, http_client
 from trainer.errors import JobError
 from trainer.events import Event, outcome_of, to_line
 from trainer.files import digest
@@ -50,7 +51,8 @@ def signer() -> Webhook | None:
 
 
 class Webhooks:
-    def __init__(self, url: str, on_outcome_delivered: Callable[[Event], None]) -> None:
+    def __init__(self, url: str, on_outcome_delivered: Callable[[Event], None], guard: Guard | None = None) -> None:
+        self._guard = guard
         self._url, self._signer, self._on_outcome_delivered = url, signer(), on_outcome_delivered
         self._queue: deque[Event] = deque(maxlen=MAX_QUEUED)
         self._progress: Event | None = None
@@ -89,7 +91,7 @@ class Webhooks:
         self._task.done.wait(seconds)
 
     def _run(self) -> None:
-        with httpx.Client(timeout=TIMEOUT_SECONDS) as client:
+        with http_client(self._guard, timeout=TIMEOUT_SECONDS) as client:
             while True:
                 with self._changed:
                     self._changed.wait_for(lambda: self._queue or self._closing.is_set())
@@ -140,5 +142,5 @@ class Webhooks:
             with client.stream("POST", self._url, content=body, headers=headers) as response:  # its body is never read
                 wait = response.headers.get("retry-after", "")
                 return Reply(response.status_code, float(wait) if wait.isdecimal() else 0)
-        except (httpx.HTTPError, httpx.InvalidURL):
+        except (httpx.HTTPError, httpx.InvalidURL, JobError):
             return Reply(None)

@@ -1,0 +1,64 @@
+"""The real CUDA and NVML calls. scripts/gpu_checks.sh runs them."""
+
+import json
+import os
+
+import pytest
+import torch
+
+from tests.support.jobs import command
+from tests.support.local import Workbench, identical
+from trainer.host.nvml import device_environments, read_card
+
+os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
+pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs an NVIDIA GPU")
+
+
+@pytest.fixture
+def gpu(tmp_path):
+    (tmp_path / "gpu").mkdir()
+    yield Workbench(tmp_path / "gpu", "cuda")
+    torch.use_deterministic_algorithms(False)
+
+
+def test_the_benchmark_reads_the_card():
+    found = json.loads(command("bench", "--json").stdout)
+    assert (found["kind"], found["correct"], found["device"]) == ("cuda", True, torch.cuda.get_device_name())
+    assert min(found["tflops"], found["memory_gb_per_second"], found["copy_gb_per_second"]) > 1
+    assert found["nvml"]["driver"] == read_card(found["gpu_uuid"])["driver"]
+    assert len(device_environments()) == torch.cuda.device_count()
+
+
+@pytest.mark.parametrize("precision", ["bf16", "fp16", "fp32"])
+@pytest.mark.parametrize("checkpointing", [False, True])
+def test_a_resume_is_bit_identical(gpu, any_job, precision, checkpointing):
+    any_job["train"] |= {"precision": precision, "gradient_checkpointing": checkpointing}
+    unbroken = gpu.train(any_job)
+    resumed = gpu.train(any_job, checkpoint=unbroken.checkpoints[5])
+    assert {tensor.dtype for tensor in resumed.tensors.values()} == {torch.float32}
+    assert identical(resumed.tensors, unbroken.tensors)
+
+
+def test_a_job_moves_from_the_cpu_to_a_gpu(gpu, bench, any_job):
+    any_job["lora"]["dropout"] = 0  # its masks are drawn on the device
+    on_cpu = bench.train(any_job)
+    moved = gpu.train(any_job, checkpoint=on_cpu.checkpoints[8])
+    expected = [step["loss"] for step in on_cpu.of("step")][8:]
+    assert [step["loss"] for step in moved.of("step")] == pytest.approx(expected, rel=1e-2)
+
+
+def test_running_out_of_gpu_memory_shrinks_the_micro_batch(gpu, text_job):
+    training = gpu.load(text_job)
+    loss = training.session.family.loss
+    training.session.family.loss = lambda slots: loss(slots) if len(slots) == 1 else torch.empty(1 << 42, device="cuda")
+    assert training.run().warnings == ["out_of_memory"]
+
+
+def test_a_killed_worker_changes_nothing(fleet, any_job, tmp_path):
+    any_job["host"]["device"] = "cuda"
+    runs = [
+        fleet(any_job, str(tmp_path / name)).run(plant=plant)
+        for name, plant in (("a", None), ("b", "pace(0.2), at_step(6, once(die))"))
+    ]
+    assert [len(run.of("started")) for run in runs] == [1, 2]
+    assert len({run.of("succeeded")[0]["artifacts"][0]["sha256"] for run in runs}) == 1

@@ -1,0 +1,122 @@
+"""The RunPod worker, on the real SDK."""
+
+import hashlib
+import json
+from pathlib import Path
+
+import httpx
+import pytest
+
+from tests.support.jobs import command, planted
+from tests.support.platform import ENDED
+from tests.support.servers import eventually
+from trainer.entry.child import Child
+from trainer.store.local import outlives_container
+
+KEY = {"RUNPOD_API_KEY": "the-users-api-key"}
+
+
+def reach(request, step):
+    eventually(lambda: (request.get("output", {}).get("durable_step") or 0) >= step)
+
+
+def ended(request):
+    eventually(lambda: request["status"] in ENDED, 300)
+    return request
+
+
+def test_a_killed_worker_and_a_redelivery(platform, worker, request_body, unbroken):
+    request, first = platform.add(request_body), worker("first", **planted("pace(0.7)"))
+    reach(request, 3)
+    first.kill()
+    request["status"] = "IN_QUEUE"
+    second = worker("second", TRAIN_LORA_HOST_CHECK="true")
+    output = ended(request)["output"]
+    assert (request["status"], output["job_id"], output["attempt"]) == ("COMPLETED", "dev-test-12", 2)
+    assert hashlib.sha256(httpx.get(output["artifacts"][0]["url"]).content).hexdigest() == unbroken()
+    assert len(json.dumps(platform.posts[-1])) < 4000
+    assert "status" not in platform.posts[-1]
+    assert "Signature" not in second.log.read_text()
+
+    bad = ended(platform.add({"input": {"task": "train_lora", "animal_type": "../../rows"}}))
+    assert (bad["status"], json.loads(bad["error"])["code"]) == ("FAILED", "forbidden")
+
+
+def test_a_worker_with_a_key_requeues_a_job_longer_than_its_limit(platform, worker, request_body, unbroken):
+    del request_body["input"]["job_id"]
+    machine = worker("only", TRAIN_LORA_ATTEMPT_SECONDS="24", **KEY, **planted("pace(6)"))
+    eventually(lambda: machine.process.poll() or "Starting" in machine.log.read_text())
+    request = ended(platform.add(request_body))
+    while following := request["output"].get("continued_as"):
+        assert request["output"]["state"] == "suspended"
+        request = ended(platform.requests[following])
+    assert len(platform.requests) > 3
+    assert request["body"]["policy"] == {"executionTimeout": 24000}
+    assert (request["output"]["job_id"], request["output"]["artifacts"][0]["sha256"]) == ("request-0", unbroken())
+
+
+def test_requeueing_ends_when_nothing_comes_of_it(platform, worker, request_body):
+    request_body["input"]["limits"] = {"attempt_seconds": 4, "max_attempts": 1}
+    platform.add(request_body)
+    worker("only", **KEY, **planted("before('trainer.worker.commands:benchmark', block)"))
+    eventually(lambda: any(request["status"] == "FAILED" for request in [*platform.requests.values()]))
+    assert len(platform.requests) <= 4
+
+
+def test_cancel_leaves_no_process_behind(platform, worker, request_body, s3):
+    request, machine = platform.add(request_body), worker("only", **KEY, **planted("pace(1)"))
+    reach(request, 1)
+    trainer = machine.trainers()[0]
+    platform.stop(request, "CANCELLED")
+    eventually(lambda: "cancelled" in command("status", "dev-test-12", "--store", s3).stdout)
+    assert not trainer.is_running()
+    assert len(platform.requests) == 1
+    rest = machine.trainers()
+    machine.process.terminate()
+    assert machine.process.wait() == 0
+    assert not any(process.is_running() for process in rest)
+
+
+def test_submit_sends_again_after_sigterm_a_refusal_and_a_lost_worker(platform, worker, text_job, unbroken, s3):
+    Path("job.json").write_text(json.dumps(text_job))
+    command("hosts", "block", "blocked", "--store", s3)
+    slowly = planted("pace(1)")
+    with Child(["submit", "job.json", "--to", f"{platform.url}/v2/endpoint", "--store", s3]) as client:
+        preempted = worker("preempted", **slowly)
+        assert client.reach(2)
+        preempted.process.terminate()
+        assert preempted.process.wait() == 0
+        assert "suspended" in client.until("warning")["message"]
+
+        blocked = worker("blocked")
+        eventually(lambda: any(post.get("stopPod") for post in platform.posts))
+        blocked.kill()
+
+        lost = worker("lost", **slowly)
+        assert client.reach(7)
+        lost.kill()
+        for request in [*platform.requests.values()]:
+            if request["status"] == "IN_PROGRESS":
+                request |= {"status": "FAILED", "error": "job timed out after 1 retries"}
+        worker("last")
+        assert client.finish() == 0
+    assert client.of("succeeded")[0]["artifacts"][0]["sha256"] == unbroken()
+
+
+def test_a_broken_host_takes_no_job(platform, worker, request_body):
+    request = platform.add(request_body)
+    machine = worker("broken", TRAIN_LORA_HOST_CHECK="true", **planted("measures(lambda: {'correct': False})"))
+    assert machine.process.wait() == 1
+    assert "came out wrong" in machine.log.read_text()
+    assert request["status"] == "IN_QUEUE"
+
+
+@pytest.mark.parametrize(("folder", "outlives"), [("/app/runs", False), ("/memory/runs", False), ("/volume/a/b", True)])
+def test_which_folders_outlive_a_container(folder, outlives):
+    assert outlives_container(folder, {"/": "overlay", "/memory": "tmpfs", "/volume": "fuse"}) == outlives
+
+
+def test_it_refuses_a_store_that_would_vanish(worker):
+    machine = worker("only", TRAIN_LORA_STORE="/train-lora-store-on-no-volume")
+    assert machine.process.wait() == 2
+    assert "would vanish" in machine.log.read_text()

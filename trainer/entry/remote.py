@@ -1,0 +1,112 @@
+"""The `serve`, `worker` and `submit` commands."""
+
+import json
+import logging
+import os
+import signal
+import socket
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Annotated
+
+import typer
+
+from trainer.entry.options import JobName, Json, RecipePath, Sets, StoreUrl, overrides, reporting, stop_on_signals
+from trainer.errors import JobError
+
+SHUTDOWN_SECONDS = 2  # for open requests, such as event streams; jobs then get their own time to save
+
+
+def serve(
+    host: Annotated[str, typer.Option(help="Any but loopback needs TRAIN_LORA_API_TOKEN.")] = "127.0.0.1",
+    port: Annotated[int, typer.Option(min=0, max=65535)] = 8000,
+    store: StoreUrl = None,
+    max_queued: Annotated[int, typer.Option(min=1, help="Jobs that may be waiting or running.")] = 1000,
+) -> None:
+    """Take jobs over HTTP, in RunPod's shape, and run one on each device."""
+    with reporting(False):
+        with _needing("serve"):
+            import uvicorn
+
+            from trainer.entry.access import is_loopback
+            from trainer.entry.http import make_app
+            from trainer.serving.service import Service
+        from trainer.host.scratch import announce_server
+        from trainer.serving.payload import Terms
+
+        token = os.environ.get("TRAIN_LORA_API_TOKEN", "").strip()
+        if not token and not is_loopback(host):
+            raise JobError("setup_invalid", f"Set TRAIN_LORA_API_TOKEN to listen on {host}")
+        app = make_app(Service(Terms.from_environment(store), max_queued), token)
+        try:
+            listener = socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
+        except OSError as error:
+            raise JobError("setup_invalid", f"Cannot listen on {host}:{port}: {error.strerror}") from None
+        announce_server(*listener.getsockname()[:2])
+    logging.basicConfig(format="%(asctime)s %(message)s")
+    logging.getLogger("trainer").setLevel(logging.INFO)
+    print(f"Listening on http://{host}:{listener.getsockname()[1]}; the API is described at /docs", file=sys.stderr)
+    for number in (signal.SIGTERM, signal.SIGINT):  # uvicorn raises the signal again once it has shut down
+        signal.signal(number, lambda *_: None)
+    config = uvicorn.Config(app, log_level="warning", timeout_graceful_shutdown=SHUTDOWN_SECONDS)
+    uvicorn.Server(config).run([listener])
+
+
+def worker(
+    store: StoreUrl = None,
+    attempt_seconds: Annotated[
+        float | None,
+        typer.Option(min=1, envvar="TRAIN_LORA_ATTEMPT_SECONDS", help="The endpoint's execution timeout."),
+    ] = None,
+    host_check: Annotated[
+        bool, typer.Option(envvar="TRAIN_LORA_HOST_CHECK", help="Take no job on a slow, broken or blocked host.")
+    ] = True,
+    store_is_durable: Annotated[
+        bool, typer.Option(envvar="TRAIN_LORA_STORE_IS_DURABLE", help="Vouch for a folder that is on no volume.")
+    ] = False,
+) -> None:
+    """Be a RunPod serverless worker."""
+    os.environ.setdefault("RUNPOD_LOG_LEVEL", "INFO")  # at DEBUG the SDK prints results, with their signed links
+    with reporting(False):
+        from trainer.serving.payload import Terms
+        from trainer.store.local import outlives_container
+
+        terms = Terms.from_environment(store)
+        if not (store_is_durable or terms.store.startswith("s3://") or outlives_container(terms.store)):
+            where = "Set TRAIN_LORA_STORE to s3://bucket/prefix, or to a folder on a network volume"
+            raise JobError("store_invalid", f"The store {terms.store} would vanish with this container. {where}.")
+        with _needing("runpod"):
+            from trainer.entry.runpod import Worker
+        del sys.argv[1:]  # the SDK reads them too
+        Worker(terms, attempt_seconds).start(host_check)
+
+
+def submit(
+    recipe: RecipePath,
+    to: Annotated[str, typer.Option(metavar="URL", help="https://api.runpod.ai/v2/ENDPOINT, or a `serve` address.")],
+    job_id: JobName = None,
+    store: StoreUrl = None,
+    sets: Sets = None,
+    wait: Annotated[bool, typer.Option(help="Follow the job, and send it again until it has a final outcome.")] = True,
+    as_json: Json = False,
+) -> None:
+    """Upload a recipe's local data to the store, and run the job elsewhere."""
+    stop = stop_on_signals()
+    from trainer.entry.client import submit_job
+    from trainer.entry.progress import event_printer
+
+    with event_printer(as_json) as on_event:
+        changes = overrides(sets, job_id=job_id, store=store)
+        result = submit_job(recipe, to, overrides=changes, wait=wait, stop=stop, on_event=on_event)
+    if not isinstance(result, str):
+        raise typer.Exit(result.exit_code)
+    print(json.dumps({"job_id": result}) if as_json else result)
+
+
+@contextmanager
+def _needing(extra: str) -> Iterator[None]:
+    try:
+        yield
+    except ModuleNotFoundError as error:
+        raise JobError("setup_invalid", f"{error.name} is missing: install train-lora's `{extra}` extra") from None

@@ -1,0 +1,52 @@
+"""Jobs that a server has accepted and not finished, and why it dropped one that never got an outcome of its own."""
+
+import secrets
+from dataclasses import dataclass, field
+from typing import Any
+
+from trainer.job.layout import Control, Job
+from trainer.job.records import Ending, Record
+from trainer.store.base import Store
+
+PREFIX = "private/queue/"
+
+
+@dataclass(frozen=True)
+class Ticket(Record):
+    job_id: str
+    recipe: dict[str, Any] | None = None  # None: continue the stored job
+    overrides: list[str] = field(default_factory=list)
+    grants: list[str] = field(default_factory=list)  # locations that the operator's own recipe named
+    queued_at: float = 0.0
+    expires_at: float | None = None
+
+
+def ticket_key(job_id: str) -> str:
+    return f"{PREFIX}{job_id}.json"
+
+
+def queued_ids(store: Store) -> list[str]:
+    return [entry.key[len(PREFIX) : -5] for entry in store.list(PREFIX) if entry.key.endswith(".json")]
+
+
+def read_ticket(store: Store, job_id: str) -> Ticket | None:
+    data = store.find(ticket_key(job_id))
+    return Ticket.decode(data) if data else None
+
+
+def record_drop(job: Job, ending: Ending) -> None:
+    """Stands until the job is sent again, or another attempt begins."""
+    name = f"dropped-{job.control().number:06d}-{secrets.token_hex(6)}.json"
+    job.store.put(job.key("control", name), ending.encode())
+
+
+def read_drop(control: Control) -> Ending | None:
+    keys = [key for name, key in control.keys.items() if name.startswith(f"dropped-{control.number:06d}")]
+    data = control.job.store.find(keys[0]) if keys else None
+    return Ending.decode(data) if data else None
+
+
+def clear_drops(control: Control) -> None:
+    for name, key in control.keys.items():
+        if name.startswith("dropped-"):
+            control.job.store.delete(key)

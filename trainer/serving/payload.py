@@ -1,0 +1,193 @@
+"""Turns an untrusted request body into a ticket for one job."""
+
+import json
+import os
+import time
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path, PurePosixPath
+from typing import Annotated, Any, Self
+
+from pydantic import BaseModel, ConfigDict, Field, ValidationError
+
+from trainer.data.guard import Guard
+from trainer.data.models import is_hub_id
+from trainer.errors import JobError, listing
+from trainer.files import digest
+from trainer.job.queue import Ticket
+from trainer.recipe.ids import check_job_id, derive_job_id
+from trainer.recipe.load import amend, apply_overrides, check_size, parse_recipe, read_settings
+from trainer.recipe.paths import INPUT_KEYS, anchor_paths, is_remote, value_at, with_values
+from trainer.recipe.rules import training_settings
+from trainer.recipe.schema import Recipe
+from trainer.recipe.variables import variable_names
+from trainer.redact import is_http, unsigned
+from trainer.store import store_location
+
+UPLOADS = "uploads"
+_LOCATIONS = (*INPUT_KEYS, "store", "output", "webhook.url")
+_BLANK = Recipe.model_validate({"model": {"name": "-"}, "data": {"source": "-"}})
+
+Milliseconds = Annotated[int, Field(ge=1000, le=10**12)]
+
+
+class Policy(BaseModel):
+    executionTimeout: Milliseconds | None = None
+    """One attempt is suspended ahead of this, and the job continues in the next."""
+    ttl: Milliseconds | None = None
+    """The job is dropped from the queue this long after it was accepted. Its checkpoints are kept."""
+
+    model_config = ConfigDict(use_attribute_docstrings=True)
+
+
+class Body(BaseModel):
+    input: dict[str, Any]
+    """A whole recipe; or `task`, `job_id` and the task's variables; or `job_id` alone, to resume."""
+    webhook: str | None = None
+    """Receives the job's events."""
+    policy: Policy | None = None
+
+    model_config = ConfigDict(use_attribute_docstrings=True)
+
+
+@dataclass(frozen=True)
+class Terms:
+    """What the operator has set up for payloads."""
+
+    store: str
+    guard: Guard
+    recipes: Path | None = None
+
+    @classmethod
+    def from_environment(cls, store: str | None) -> Self:
+        recipes = Path(folder).absolute() if (folder := os.environ.get("TRAIN_LORA_RECIPES")) else None
+        if recipes and not recipes.is_dir():
+            raise JobError("setup_invalid", f"TRAIN_LORA_RECIPES is {recipes}, which is no folder")
+        return cls(store_location(store), Guard.from_environment(), recipes)
+
+
+def parse_body(raw: Any) -> Body:
+    check_size(raw)
+    try:
+        # Half a character or a NUL would fail later, in a path or an answer.
+        if b"\\u0000" in json.dumps(raw, ensure_ascii=False).replace("\\\\", "").encode():
+            raise JobError("recipe_invalid", "The request holds a NUL character")
+        return Body.model_validate(raw)
+    except UnicodeEncodeError:
+        raise JobError("recipe_invalid", "The request holds half of a character that was cut in two") from None
+    except ValidationError as error:
+        lines = [f"{'.'.join(map(str, item['loc'])) or 'body'}: {item['msg']}" for item in error.errors()]
+        raise JobError("recipe_invalid", listing("The request is not valid", lines)) from None
+
+
+def make_ticket(body: Body, terms: Terms, default_id: str | None = None) -> Ticket:
+    """Reads no data and asks no store, so it answers at once."""
+    given, policy, now = body.input, body.policy or Policy(), time.time()
+    expires_at = now + policy.ttl / 1000 if policy.ttl else None
+    changes: dict[str, Any] = {"webhook.url": body.webhook} if body.webhook else {}
+    if "task" in given:
+        recipe, grants = _fill_task(given, terms.recipes)
+    elif given.get("job_id") is not None and set(given) <= {"job_id", "limits"}:
+        recipe, grants = amend(_BLANK, given), []
+    else:
+        recipe, grants = anchor_paths(parse_recipe(given), Path.cwd()), []
+    if policy.executionTimeout:
+        changes["limits.attempt_seconds"] = min(policy.executionTimeout / 1000, recipe.limits.attempt_seconds or 1e9)
+    recipe = amend(recipe, changes)
+
+    by_id = recipe.model == _BLANK.model and "model" not in given
+    for key in ("webhook.url",) if by_id else _LOCATIONS:
+        _check_location(key, value_at(recipe, key), terms.guard.granting(grants), terms.store)
+    if by_id:
+        keys = {*changes, *_limits(given)}
+        overrides = [f"{key}={json.dumps(value_at(recipe, key), ensure_ascii=False)}" for key in sorted(keys)]
+        return Ticket(str(recipe.job_id), None, overrides, [], now, expires_at)
+    job_id = recipe.job_id or _checked_id(default_id or _derive_id(recipe))
+    settled = with_values(recipe, {"job_id": job_id, "store": terms.store})
+    return Ticket(job_id, settled.model_dump(mode="json"), [], grants, now, expires_at)
+
+
+def _fill_task(given: dict[str, Any], folder: Path | None) -> tuple[Recipe, list[str]]:
+    tasks = {path.stem: path for path in sorted(folder.glob("*.y*ml"))} if folder else {}
+    if not isinstance(given["task"], str) or not (path := tasks.get(given["task"])):
+        known = f"The tasks are {', '.join(tasks)}" if tasks else "TRAIN_LORA_RECIPES holds no recipe"
+        raise JobError("recipe_invalid", f"There is no task {str(given['task'])[:80]!r}. {known}.")
+    raw = read_settings(path)
+    values = {name: value for name, value in given.items() if name not in ("task", "job_id", "limits")}
+    names = variable_names(raw)
+    if unknown := [name[:80] for name in values if name not in names]:
+        offer = f"Its variables are {', '.join(sorted(names))}" if names else "It has none"
+        raise JobError("recipe_invalid", f"Task {path.stem} has no variable {', '.join(unknown[:10])}. {offer}.")
+    changes = {f"variables.{name}": value for name, value in values.items()}
+    changes |= {"job_id": given["job_id"]} if given.get("job_id") is not None else {}
+    # Limits come second, so that they are never taken for text with variables in it.
+    recipe = amend(parse_recipe(apply_overrides(raw, changes)), _limits(given))
+    recipe = anchor_paths(recipe, path.parent)
+    return recipe, list(_operators_part(raw, recipe, path.parent, set(values)))
+
+
+def _limits(given: dict[str, Any]) -> dict[str, Any]:
+    if not isinstance(limits := given.get("limits") or {}, dict):
+        raise JobError("recipe_invalid", "limits: is a section, such as {max_attempts: 5}")
+    return {f"limits.{name}": value for name, value in limits.items()}
+
+
+def _operators_part(raw: dict[str, Any], recipe: Recipe, folder: Path, supplied: set[str]) -> Iterator[str]:
+    """What a task's own text names is allowed: all of a location, or the folder or server ahead of its variables."""
+    for key in _LOCATIONS:
+        section, _, name = key.partition(".")
+        template = (raw.get(section) or {}).get(name) if name else raw.get(section)
+        if not isinstance(template, str) or not isinstance(location := value_at(recipe, key), str):
+            continue
+        if not variable_names(template) & supplied:
+            yield from [unsigned(location)] * (not is_hub_id(location))
+            continue
+        fixed = template.partition("${")[0].rpartition("/")[0].removeprefix("file://")
+        if is_remote(fixed):
+            yield unsigned(fixed)
+        elif not is_remote(template) and not (template.startswith("/") and not fixed):
+            yield os.path.normpath(folder / Path(fixed).expanduser())
+
+
+def _check_location(key: str, location: Any, guard: Guard, store: str) -> None:
+    if not isinstance(location, str) or (key == "model.name" and is_hub_id(location)):
+        return
+    try:
+        if key == "store":
+            if store_location(location) != store:
+                raise JobError("forbidden", "Jobs use the store that this service was started with. Leave it out.")
+        elif key == "output" or not _is_shared_through_store(location, store):
+            guard.check(location)
+    except JobError as error:
+        raise JobError(error.code, f"{key}: {error.message}") from None
+
+
+def _is_shared_through_store(location: str, store: str) -> bool:
+    """The store's bucket may hold datasets too, but the store's own records, with their private URLs, are no input."""
+    if is_http(location) or is_remote(location) != is_remote(store):
+        return False
+    path, root = (PurePosixPath(text if is_remote(text) else os.path.realpath(text)) for text in (location, store))
+    if ".." in path.parts:
+        return False
+    with suppress(ValueError):
+        match path.relative_to(root).parts:
+            case ("jobs", _, "artifacts", *_) | ("uploads", _, *_):
+                return True
+            case () | ("jobs" | "private", *_):
+                raise JobError("forbidden", "The store's own records are no input")
+    return is_remote(store) and path.parts[:2] == root.parts[:2] and not root.is_relative_to(path)
+
+
+def _derive_id(recipe: Recipe) -> str:
+    """From the request, since the data has not been read yet. The same request is the same job."""
+    sources = [value_at(recipe, key) for key in INPUT_KEYS]
+    fingerprint = digest([sources, recipe.model.revision, training_settings(recipe)])
+    return derive_job_id(unsigned(recipe.model.name), fingerprint)
+
+
+def _checked_id(job_id: str) -> str:
+    try:
+        return check_job_id(job_id)
+    except ValueError as error:
+        raise JobError("recipe_invalid", f"job_id: {error}") from None
