@@ -15,7 +15,7 @@ from tests.support import models
 from tests.support.jobs import Fleet
 from tests.support.servers import eventually
 
-PEERS, HEALTHY, SLOW, SHARE = 3, 50, 20, 0.57
+PEERS, HEALTHY, SLOW, SHARE = 5, 50, 20, 0.57
 
 
 @contextmanager
@@ -32,32 +32,31 @@ def limited_group():
 
 
 def start(jobs, name, group=None):
-    """Whether the start was refused, and its benchmark."""
+    """The benchmark that got the start refused, if one did."""
     with jobs.start({"job_id": name}, worker=name, OMP_NUM_THREADS="1") as child:
         if group:
             group.write_text(str(child.process.pid))
-        event = next(event for event in child if event["type"] in ("job.started", "job.refused"))
-        child.finish()
-    return event["type"] == "job.refused", event["data"]["host"]
+        if child.until("heartbeat", lambda data: data["phase"] in ("cache", "load")):
+            return None
+    return child.of("refused")[0]["host"]
 
 
 with tempfile.TemporaryDirectory() as temporary, limited_group() as group:
     folder = Path(temporary)
     model, rows = models.language_model(folder / "model"), models.write_rows(folder / "rows.jsonl", models.sums(2))
     recipe = {"model": {"name": str(model)}, "data": {"source": str(rows)}, "train": {"steps": 1}}
+    recipe["heartbeat"] = {"every_seconds": 0.5}
     jobs, healthy, slow = Fleet(folder, str(folder / "store"), recipe), [], []
-    for number in range(PEERS):
-        start(jobs, f"peer-{number}")
+    runs = [jobs.run({"job_id": f"peer-{n}"}, worker=f"peer-{n}", OMP_NUM_THREADS="1") for n in range(PEERS)]
+    peers = [run.of("started")[0]["host"] for run in runs]
     for number in range(HEALTHY):
         healthy.append(start(jobs, f"healthy-{number}"))
         if len(slow) < (number + 1) * SLOW // HEALTHY:
             slow.append(start(jobs, f"slow-{number}", group))
 
-usual = statistics.median(report["tflops"] for _, report in healthy)
+usual = statistics.median(report["tflops"] for report in peers)
 for name, starts in (("healthy", healthy), ("slow", slow)):
-    speeds = sorted(report["tflops"] / usual for _, report in starts)
-    print(
-        f"{name}: {sum(refused for refused, _ in starts)} of {len(starts)} refused; speed {speeds[0]:.0%} to "
-        f"{speeds[-1]:.0%} of the healthy median; longest benchmark {max(r['seconds'] for _, r in starts)} s"
-    )
-sys.exit(sum(refused for refused, _ in slow) < SLOW - 1 or sum(refused for refused, _ in healthy) > 1)
+    speeds = sorted(f"{report['tflops'] / usual:.0%}" for report in starts if report)
+    print(f"{name}: {len(speeds)} of {len(starts)} refused, at these shares of the peers' speed: {' '.join(speeds)}")
+print(f"longest benchmark: {max(report['seconds'] for report in [*peers, *slow] if report)} s")
+sys.exit(slow.count(None) > 1 or healthy.count(None) < HEALTHY - 1)

@@ -1,3 +1,4 @@
+import functools
 import os
 import secrets
 from pathlib import Path
@@ -59,8 +60,13 @@ def llama(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
-def sd(tmp_path_factory):
-    return models.stable_diffusion(tmp_path_factory.mktemp("sd"))
+def image_model(tmp_path_factory):
+    return functools.cache(lambda name: models.IMAGE_MODELS[name](tmp_path_factory.mktemp(name)))
+
+
+@pytest.fixture(scope="session")
+def sd(image_model):
+    return image_model("sd")
 
 
 @pytest.fixture
@@ -76,6 +82,18 @@ def image_job(sd, tmp_path):
 @pytest.fixture(params=["text_job", "image_job"])
 def any_job(request):
     return request.getfixturevalue(request.param)
+
+
+@pytest.fixture
+def job_on(image_job, image_model):
+    return lambda name: (
+        image_job | {"model": {"name": str(image_model(name))}, "data": image_job["data"] | {"resolution": 32}}
+    )
+
+
+@pytest.fixture(params=["causal_lm", *models.IMAGE_MODELS])
+def family_job(request, job_on, text_job):
+    return text_job if request.param == "causal_lm" else job_on(request.param)
 
 
 @pytest.fixture

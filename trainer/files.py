@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any, BinaryIO
 
 PARTIAL = ".partial-"
+CARD, CARD_MARK = "README.md", "This adapter was trained with train-lora."
 
 OnBytes = Callable[[int], None]
 

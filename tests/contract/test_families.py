@@ -10,21 +10,21 @@ def losses(training):
     return [step["loss"] for step in training.of("step")]
 
 
-def test_a_resume_from_any_step_ends_bit_identical(bench, any_job):
-    changes = {"train.micro_batch_size": 1, "train.steps": 9}
-    unbroken = bench.train(any_job, changes)
-    assert list(unbroken.checkpoints) == list(range(1, 10))
+def test_a_resume_from_any_step_ends_bit_identical(bench, family_job):
+    changes = {"train.micro_batch_size": 1, "train.steps": 6}
+    unbroken = bench.train(family_job, changes)
+    assert list(unbroken.checkpoints) == list(range(1, 7))
     for step, checkpoint in unbroken.checkpoints.items():
-        resumed = bench.train(any_job, changes, checkpoint)
+        resumed = bench.train(family_job, changes, checkpoint)
         assert losses(resumed) == losses(unbroken)[step:]
         assert identical(resumed.tensors, unbroken.tensors)
 
 
-def test_saving_validating_and_sampling_change_nothing(bench, any_job):
-    any_job["data"]["validation"] = any_job["data"]["source"]
+def test_saving_validating_and_sampling_change_nothing(bench, family_job):
+    family_job["data"]["validation"] = family_job["data"]["source"]
     samples = {"prompts": ["a dog"], "every_steps": 5, "max_new_tokens": 3, "inference_steps": 2}
-    watched = bench.train(any_job, {"train.validation_steps": 4, "samples": samples})
-    unwatched = bench.train(any_job, {"checkpoint.every_steps": None, "data.validation": None})
+    watched = bench.train(family_job, {"train.validation_steps": 4, "samples": samples})
+    unwatched = bench.train(family_job, {"checkpoint.every_steps": None, "data.validation": None})
     assert [message["step"] for message in watched.of("sample")] == [0, 5, 10, 12]
     assert [message["step"] for message in watched.of("validation")] == [0, 4, 8, 12]
     assert watched.of("validation")[-1]["loss"] < watched.of("validation")[0]["loss"]
@@ -32,30 +32,30 @@ def test_saving_validating_and_sampling_change_nothing(bench, any_job):
 
 
 @pytest.mark.parametrize("layout", [{"train.micro_batch_size": 1}, {"train.gradient_checkpointing": True}])
-def test_the_memory_layout_changes_only_rounding(bench, any_job, layout):
-    any_job["train"] |= {"batch_size": 4, "steps": 4}
-    assert losses(bench.train(any_job, layout)) == pytest.approx(losses(bench.train(any_job)), rel=1e-4)
+def test_the_memory_layout_changes_only_rounding(bench, family_job, layout):
+    family_job["train"] |= {"batch_size": 4, "steps": 4}
+    assert losses(bench.train(family_job, layout)) == pytest.approx(losses(bench.train(family_job)), rel=1e-4)
 
 
 @pytest.mark.parametrize("change", [{"train.seed": 1}, {"lora.dropout": 0}])
-def test_the_seed_and_dropout_matter(bench, any_job, change):
-    any_job["train"]["steps"] = 3
-    assert not identical(bench.train(any_job, change).tensors, bench.train(any_job).tensors)
+def test_the_seed_and_dropout_matter(bench, family_job, change):
+    family_job["train"]["steps"] = 3
+    assert not identical(bench.train(family_job, change).tensors, bench.train(family_job).tensors)
 
 
-def test_the_adapter_stays_fp32_on_a_half_precision_base(bench, any_job):
-    any_job["train"] |= {"precision": "bf16", "steps": 4}
-    any_job["samples"] = {"prompts": ["a"], "every_steps": 3, "max_new_tokens": 2, "inference_steps": 1}
-    unbroken = bench.train(any_job)
-    resumed = bench.train(any_job, checkpoint=unbroken.checkpoints[2])
+def test_the_adapter_stays_fp32_on_a_half_precision_base(bench, family_job):
+    family_job["train"] |= {"precision": "bf16", "steps": 4}
+    family_job["samples"] = {"prompts": ["a"], "every_steps": 3, "max_new_tokens": 2, "inference_steps": 1}
+    unbroken = bench.train(family_job)
+    resumed = bench.train(family_job, checkpoint=unbroken.checkpoints[2])
     assert {tensor.dtype for tensor in resumed.tensors.values()} == {torch.float32}
     assert "sample_failed" not in resumed.warnings
     assert identical(resumed.tensors, unbroken.tensors)
 
 
-def test_a_job_starts_from_any_exported_file_whatever_its_alpha(bench, any_job):
-    any_job["data"]["validation"] = any_job["data"]["source"]
-    first = bench.train(any_job, {"train.steps": 4})
+def test_a_job_starts_from_any_exported_file_whatever_its_alpha(bench, family_job):
+    family_job["data"]["validation"] = family_job["data"]["source"]
+    first = bench.train(family_job, {"train.steps": 4})
     for path in (path for path in first.files if path.suffix == ".safetensors"):
-        second = bench.train(any_job, {"lora.init_from": str(path), "lora.alpha": 2, "train.steps": 1})
+        second = bench.train(family_job, {"lora.init_from": str(path), "lora.alpha": 2, "train.steps": 1})
         assert second.of("validation")[0]["loss"] == pytest.approx(first.of("validation")[-1]["loss"], rel=1e-5)

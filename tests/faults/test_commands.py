@@ -41,7 +41,11 @@ def test_a_job_from_check_to_fetch(recipe):
     assert [json.loads(line) for line in command(recipe, "--json").stdout.splitlines()] == events[-1:]
 
     assert command("fetch", job_id, "here").returncode == 0
-    assert sorted(path.name for path in Path("here").iterdir()) == ["adapter_config.json", "adapter_model.safetensors"]
+    assert sorted(path.name for path in Path("here").iterdir()) == [
+        "README.md",
+        "adapter_config.json",
+        "adapter_model.safetensors",
+    ]
     assert len(list(Path("runs").rglob("manifest.json"))) == 3
     assert check_job(recipe, overrides=["train.seed=1"])["job_id"] != job_id
 

@@ -76,3 +76,13 @@ def test_what_may_change_under_one_id(fleet, image_job, tmp_path):
     moved = shutil.make_archive("moved", "zip", caption.parent)
     resumed = jobs.run({"data.source": moved, "train.micro_batch_size": 1, "checkpoint.keep": 1})
     assert resumed.of("started")[0]["from_step"] == 4
+
+
+def test_snapshots_and_samples_outlive_a_kill_and_the_pruning(fleet, job_on):
+    job = job_on("flux") | {"checkpoint": {"every_steps": 1, "keep": 1, "snapshot_steps": 4}}
+    jobs = fleet(job | {"samples": {"prompts": ["a"], "every_steps": 6, "inference_steps": 1}})
+    child = jobs.run(plant="at_step(8, once(die))")
+    assert [event["step"] for event in child.of("snapshot")] == [4, 8]
+    assert {event["step"] for event in child.of("sample")} == {0, 6, 12}
+    for stored in (*child.of("sample"), *(item for event in child.of("snapshot") for item in event["artifacts"])):
+        assert len(jobs.job.store.get(stored["key"])) == stored["bytes"]

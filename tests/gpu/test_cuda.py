@@ -31,18 +31,18 @@ def test_the_benchmark_reads_the_card():
 
 @pytest.mark.parametrize("precision", ["bf16", "fp16", "fp32"])
 @pytest.mark.parametrize("checkpointing", [False, True])
-def test_a_resume_is_bit_identical(gpu, any_job, precision, checkpointing):
-    any_job["train"] |= {"precision": precision, "gradient_checkpointing": checkpointing}
-    unbroken = gpu.train(any_job)
-    resumed = gpu.train(any_job, checkpoint=unbroken.checkpoints[5])
+def test_a_resume_is_bit_identical(gpu, family_job, precision, checkpointing):
+    family_job["train"] |= {"precision": precision, "gradient_checkpointing": checkpointing}
+    unbroken = gpu.train(family_job)
+    resumed = gpu.train(family_job, checkpoint=unbroken.checkpoints[5])
     assert {tensor.dtype for tensor in resumed.tensors.values()} == {torch.float32}
     assert identical(resumed.tensors, unbroken.tensors)
 
 
-def test_a_job_moves_from_the_cpu_to_a_gpu(gpu, bench, any_job):
-    any_job["lora"]["dropout"] = 0  # its masks are drawn on the device
-    on_cpu = bench.train(any_job)
-    moved = gpu.train(any_job, checkpoint=on_cpu.checkpoints[8])
+def test_a_job_moves_from_the_cpu_to_a_gpu(gpu, bench, family_job):
+    family_job["lora"]["dropout"] = 0  # its masks are drawn on the device
+    on_cpu = bench.train(family_job)
+    moved = gpu.train(family_job, checkpoint=on_cpu.checkpoints[8])
     expected = [step["loss"] for step in on_cpu.of("step")][8:]
     assert [step["loss"] for step in moved.of("step")] == pytest.approx(expected, rel=1e-2)
 

@@ -26,8 +26,8 @@ while job.status() != "CANCELLED":
 
 def test_accepted_jobs_survive_a_killed_server(serve, request_body, unbroken, stack, s3):
     receiver = stack.enter_context(Receiver())
-    settings = {"TRAIN_LORA_ALLOW_HOSTS": "127.0.0.1", **planted("pace(0.3)")}
-    first, body = serve(**settings), request_body | {"webhook": receiver.url}
+    settings = {"TRAIN_LORA_ALLOW_HOSTS": "127.0.0.1"}
+    first, body = serve(**settings, **planted("at_step(6, block)")), request_body | {"webhook": receiver.url}
     answers = [first.http.post("/run", json=body).json() for _ in range(2)]
     assert [(answer["id"], answer["status"] in ("IN_QUEUE", "IN_PROGRESS")) for answer in answers] == [(JOB, True)] * 2
     second_id = first.http.post("/run", json={"input": {"task": "train_lora", "animal_type": "dog"}}).json()["id"]

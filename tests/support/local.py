@@ -1,6 +1,7 @@
 """A job's training in this process, without a supervisor: quick enough to repeat at every step."""
 
 import itertools
+import tempfile
 from pathlib import Path
 
 import torch
@@ -17,11 +18,15 @@ from trainer.worker.session import Session
 
 class Training:
     def __init__(self, spec, device):
-        self.messages = []
+        self.messages, self._spec, self._device = [], spec, device
         self.session = Session(spec, device, Link(self))
 
     def send(self, kind, **fields):
         self.messages.append({"kind": kind, **fields})
+
+    def again(self):
+        """Another attempt, with this one's cache."""
+        return Training(self._spec | {"out": tempfile.mkdtemp(dir=self._spec["out"])}, self._device)
 
     def run(self, checkpoint=None):
         # Each step waits for the last checkpoint, which a newer one would otherwise replace.
@@ -52,7 +57,7 @@ class Workbench:
         folder.mkdir()
         intake = Intake(recipe, open_store(str(folder / "store")), folder)
         intake.frozen = intake.materials.describe(ignore)
-        spec = intake.worker_spec("job", intake.materials.model, folder / "cache", folder)
+        spec = intake.worker_spec("job", folder / "cache", folder, ignore)
         precision = recipe.train.precision.replace("auto", "fp32")
         return Training(spec, Device(torch.device(self._place), precision))
 

@@ -53,7 +53,7 @@ def clip_config(**settings):
 
     sizes = {"hidden_size": 16, "intermediate_size": 32, "num_hidden_layers": 3, "num_attention_heads": 2}
     tokens = {"vocab_size": 100, "bos_token_id": 0, "eos_token_id": 2, "pad_token_id": 2}
-    return CLIPTextConfig(projection_dim=16, **sizes | tokens | settings)
+    return CLIPTextConfig(**sizes | tokens | settings)
 
 
 def autoencoder(**settings):
@@ -96,6 +96,103 @@ def stable_diffusion(folder, prediction="epsilon", **settings):
     pipeline = StableDiffusionPipeline(*parts, noise_schedule(prediction), None, None, requires_safety_checker=False)
     pipeline.save_pretrained(folder)
     return folder
+
+
+def sdxl(folder, **settings):
+    import torch
+    from diffusers import StableDiffusionXLPipeline
+    from transformers import CLIPTextModel, CLIPTextModelWithProjection
+
+    torch.manual_seed(0)
+    added = {
+        "addition_embed_type": "text_time",
+        "addition_time_embed_dim": 8,
+        "projection_class_embeddings_input_dim": 72,
+    }
+    denoiser = unet(cross_attention_dim=40, use_linear_projection=True, **added | settings)
+    encoders = CLIPTextModel(clip_config()), CLIPTextModelWithProjection(clip_config(hidden_size=24, projection_dim=24))
+    parts = (
+        autoencoder(scaling_factor=0.13),
+        *encoders,
+        clip_tokenizer(),
+        clip_tokenizer(),
+        denoiser,
+        noise_schedule(),
+    )
+    StableDiffusionXLPipeline(*parts, add_watermarker=False).save_pretrained(folder)
+    return folder
+
+
+def flow_schedule(**settings):
+    from diffusers import FlowMatchEulerDiscreteScheduler
+
+    return FlowMatchEulerDiscreteScheduler(**{"use_dynamic_shifting": True} | settings)
+
+
+def flux(folder, **settings):
+    import torch
+    from diffusers import FluxPipeline, FluxTransformer2DModel
+    from transformers import CLIPTextModel, T5Config, T5EncoderModel
+
+    torch.manual_seed(0)
+    sizes = {"num_layers": 1, "num_single_layers": 1, "attention_head_dim": 16, "num_attention_heads": 2}
+    inputs = {"in_channels": 16, "joint_attention_dim": 16, "pooled_projection_dim": 16, "axes_dims_rope": (4, 6, 6)}
+    denoiser = FluxTransformer2DModel(guidance_embeds=True, **sizes | inputs | settings)
+    t5 = T5EncoderModel(T5Config(vocab_size=110, d_model=16, d_kv=8, d_ff=32, num_layers=1, num_heads=2))
+    encoders = (CLIPTextModel(clip_config()), clip_tokenizer(), t5, text_tokenizer())
+    FluxPipeline(flow_schedule(), autoencoder(shift_factor=0.1), *encoders, denoiser).save_pretrained(folder)
+    return folder
+
+
+QWEN_SIZES = {"vocab_size": 110, "hidden_size": 16, "intermediate_size": 32, "num_hidden_layers": 2}
+QWEN_SIZES |= {"num_attention_heads": 2, "num_key_value_heads": 2, "bos_token_id": 0, "eos_token_id": 1}
+
+
+def qwen_image(folder):
+    import torch
+    from diffusers import AutoencoderKLQwenImage, QwenImagePipeline, QwenImageTransformer2DModel
+    from transformers import Qwen2_5_VLConfig, Qwen2_5_VLForConditionalGeneration
+
+    torch.manual_seed(0)
+    sizes = {"num_layers": 2, "attention_head_dim": 16, "num_attention_heads": 2, "axes_dims_rope": (4, 6, 6)}
+    denoiser = QwenImageTransformer2DModel(in_channels=16, out_channels=4, joint_attention_dim=16, **sizes)
+    ranges = {"latents_mean": [0.1, 0.2, -0.1, 0.0], "latents_std": [1.5, 0.5, 1.0, 2.0]}
+    vae = AutoencoderKLQwenImage(8, 4, [1, 1, 1], 1, temperal_downsample=[False, True], **ranges)
+    text = QWEN_SIZES | {"rope_parameters": {"rope_type": "default", "mrope_section": [1, 1, 2], "rope_theta": 1e6}}
+    vision = {"depth": 1, "hidden_size": 16, "intermediate_size": 16, "num_heads": 2, "out_hidden_size": 16}
+    encoder = Qwen2_5_VLForConditionalGeneration(Qwen2_5_VLConfig(text_config=text, vision_config=vision))
+    QwenImagePipeline(flow_schedule(), vae, encoder, text_tokenizer(), denoiser).save_pretrained(folder)
+    return folder
+
+
+def z_image(folder):
+    import torch
+    from diffusers import ZImagePipeline, ZImageTransformer2DModel
+    from transformers import Qwen3Config, Qwen3Model
+
+    torch.manual_seed(0)
+    sizes = {"dim": 32, "n_layers": 2, "n_refiner_layers": 1, "n_heads": 2, "n_kv_heads": 2, "axes_dims": [4, 6, 6]}
+    denoiser = ZImageTransformer2DModel(in_channels=4, cap_feat_dim=16, **sizes)
+    for token in (denoiser.x_pad_token, denoiser.cap_pad_token):
+        torch.nn.init.normal_(token)
+    parts = (
+        autoencoder(shift_factor=0.1),
+        Qwen3Model(Qwen3Config(**QWEN_SIZES, head_dim=8)),
+        text_tokenizer(),
+        denoiser,
+    )
+    ZImagePipeline(flow_schedule(use_dynamic_shifting=False, shift=3.0), *parts).save_pretrained(folder)
+    return folder
+
+
+IMAGE_MODELS = {
+    "sd": stable_diffusion,
+    "sd_v": lambda folder: stable_diffusion(folder, "v_prediction", use_linear_projection=True),
+    "sdxl": sdxl,
+    "flux": flux,
+    "qwen_image": qwen_image,
+    "z_image": z_image,
+}
 
 
 def sums(count):

@@ -23,7 +23,7 @@ def arrive(monkeypatch):
     def arrive(worker, *speeds, refusals=0, **wanted):
         """The code of the refusal, or else those of the warnings."""
         monkeypatch.setenv("TRAIN_LORA_WORKER_ID", worker)
-        warnings, reports = [], (replace(REPORT, tflops=speed) for speed in speeds)
+        warnings, reports = [], (replace(REPORT, tflops=speed) for speed in [*speeds, *speeds[-1:] * 9])
         gate = Gate(open_store("store"), Host(**wanted), lambda: refusals, lambda code, _: warnings.append(code))
         try:
             gate.check_blocks()
@@ -36,9 +36,9 @@ def arrive(monkeypatch):
     return arrive
 
 
-def test_a_slow_host_is_measured_twice_then_turned_away_unmeasured(arrive):
+def test_a_slow_host_is_measured_again_then_turned_away_unmeasured(arrive):
     assert arrive("good", 1) == []
-    assert arrive("unlucky", 0.3, 1) == []
+    assert arrive("unlucky", 0.3, 0.5, 0.6, 1) == []
     assert arrive("slow", 0.57, 0.57) == "host_slow"
     assert arrive("slow") == "host_quarantined"
     assert arrive("slow", 0.57, 0.57, refusals=3) == ["host_quarantined", "host_slow"]

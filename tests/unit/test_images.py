@@ -8,8 +8,10 @@ from PIL import Image
 
 from trainer import JobError
 from trainer.data import images
-from trainer.data.buckets import nearest_bucket
+from trainer.data.buckets import Buckets
+from trainer.data.pictures import balance
 from trainer.data.staging import stage_dataset
+from trainer.data.wording import word_caption
 from trainer.recipe.schema import Data
 
 
@@ -113,9 +115,36 @@ def test_transparency_and_depth(tmp_path, mode, value, grey):
     assert images.load_upright(tmp_path / "a.png").getpixel((0, 0)) == (grey,) * 3
 
 
-@given(st.integers(1, 9000), st.integers(1, 9000), st.integers(8, 2048))
+@given(st.integers(1, 9000), st.integers(1, 9000), st.integers(16, 2048))
 def test_a_bucket_fits_the_area_and_keeps_the_orientation(width, height, resolution):
-    wide, high = nearest_bucket((width, height), resolution)
+    wide, high = Buckets.of(Data(source="-", resolution=resolution)).nearest((width, height))
     assert 0 < wide * high <= resolution**2
-    assert wide % 8 == high % 8 == 0
+    assert wide % 16 == high % 16 == 0
     assert (wide - high) * (width - height) >= 0
+
+
+@given(st.lists(st.integers(1, 5), min_size=1), st.integers(1, 300))
+def test_regularisation_images_match_the_training_images_in_number(repeats, wanted):
+    assert wanted <= sum(balance(repeats, wanted)) < wanted + 5
+
+
+def test_subsets_resolutions_and_regularisation_multiply(stage, tmp_path):
+    files = {"10_dog/a.jpg": picture(), "more/b.jpg": picture(colour="blue"), "class/c.jpg": picture(colour="green")}
+    root = tmp_path / "source"
+    others = {"subsets": [{"source": str(root / "more"), "repeats": 3}], "regularisation": str(root / "class")}
+    assert stage(files, repeats=2, resolution=[32, 64], **others).samples == (2 + 3) * 2 * 2
+
+
+def test_a_missing_mask_is_named(stage, tmp_path):
+    with pytest.raises(JobError, match=r"b\.jpg: needs exactly one mask"):
+        stage({"a.jpg": picture(), "b.jpg": picture(), "m/a.png": picture("PNG")}, masks=str(tmp_path / "source/m"))
+
+
+@given(st.integers(0, 2**60))
+def test_kept_tags_and_the_trigger_word_survive_every_draw(seed):
+    data = Data(source="-", shuffle_tags=True, keep_tags=2, tag_dropout=0.3, caption_prefix="best,", trigger_word="sks")
+    tags = word_caption({"caption": "dog, asks, b, c"}, data, seed).split(", ")
+    assert tags[:3] == ["sks", "best", "dog"]
+    assert len(set(tags)) == len(tags) and set(tags[3:]) <= {"asks", "b", "c"}
+    assert word_caption({"caption": "a sks dog"}, data) == "best, a sks dog"
+    assert word_caption({"caption": "a dog", "prior": True}, data) == "best, a dog"

@@ -1,6 +1,7 @@
 """Finds the adapter that `lora.init_from` names and checks it from its header alone."""
 
 import json
+import re
 import shutil
 from pathlib import Path
 
@@ -11,6 +12,7 @@ from trainer.data.sources import fetch_source
 from trainer.data.walk import list_files
 from trainer.errors import JobError
 from trainer.files import OnBytes, digest, ignore, sha256_file
+from trainer.recipe.schema import Lora
 from trainer.redact import unsigned
 
 WEIGHTS, CONFIG = "adapter.safetensors", "adapter_config.json"
@@ -18,7 +20,7 @@ _STANDARD_NAMES = ("adapter_model.safetensors", "pytorch_lora_weights.safetensor
 
 
 def stage_adapter(
-    location: str, rank: int, scratch: Path, folder: Path, on_bytes: OnBytes = ignore, guard: Guard | None = None
+    location: str, lora: Lora, scratch: Path, folder: Path, on_bytes: OnBytes = ignore, guard: Guard | None = None
 ) -> str:
     """Copy the adapter into `folder` and return its digest."""
     shown = f"lora.init_from ({unsigned(location)})"
@@ -31,12 +33,13 @@ def stage_adapter(
     try:
         with safe_open(files[0], "numpy") as file:
             keys = file.keys()
-            ranks = {file.get_slice(key).get_shape()[0] for key in keys if ".lora_A." in key or ".lora_down." in key}
+            ranks = {file.get_slice(key).get_shape()[0] for key in keys if re.search(r"lora_A\.|[._]down\.weight", key)}
     except SafetensorError as error:
         raise JobError("recipe_invalid", f"{shown} is not a safetensors file: {error}") from None
-    if ranks != {rank}:
+    # Up to four layers are fused into one in a kohya file for Flux.
+    if not ranks or not ranks <= {*(lora.rank * count for count in range(1, 5)), lora.conv_rank}:
         found = f"has rank {', '.join(map(str, sorted(ranks)))}" if ranks else "holds no LoRA"
-        raise JobError("recipe_invalid", f"{shown} {found}, and lora.rank is {rank}")
+        raise JobError("recipe_invalid", f"{shown} {found}, and lora.rank is {lora.rank}")
 
     folder.mkdir(parents=True, exist_ok=True)
     shutil.copyfile(files[0], folder / WEIGHTS)

@@ -19,13 +19,14 @@ MAX_RATIO = 200  # unpacked to packed size; text reaches about 20 and photos 1
 RATIO_APPLIES_FROM = 64 << 20
 
 _SUFFIXES = (".zip", ".tar", ".tgz", ".tar.gz", ".tar.bz2", ".tar.xz")
+_NEVER = (".xlsx", ".ods", ".ckpt", ".pt", ".pth", ".safetensors", ".parquet", ".jsonl", ".json", ".csv", ".tsv")
 _DAMAGE = (zipfile.BadZipFile, tarfile.TarError, zlib.error, lzma.LZMAError, EOFError, OSError, RuntimeError)
 
 
 def is_archive(path: Path) -> bool:
-    """By content too, because download links often have no extension. A workbook is a zip, but no archive."""
+    """By content too, because download links often have no extension. Workbooks and pickles are zips, but no archives."""
     name = path.name.lower()
-    if name.endswith((".xlsx", ".ods", ".safetensors", ".parquet", ".jsonl", ".json", ".csv", ".tsv")):
+    if name.endswith(_NEVER):
         return False
     return name.endswith(_SUFFIXES) or zipfile.is_zipfile(path) or tarfile.is_tarfile(path)
 

@@ -29,14 +29,14 @@ def caption_images(
 ) -> Iterator[Captioned]:
     """A caption comes from a sidecar, else a metadata table, else `fallback`, else a `10_sks dog` folder's name."""
     pictures = {name: path for name, path in files.items() if path.suffix.lower() in images.SUFFIXES}
-    sidecars = {_fold(path): name for name, path in files.items() if path.suffix.lower() in SIDECARS}
+    sidecars = {fold(path): name for name, path in files.items() if path.suffix.lower() in SIDECARS}
     metadata = {name: path for name, path in files.items() if _is_metadata(path)}
     listed = _read_metadata(metadata, findings)
     used, uncaptioned, stems = {*pictures, *metadata}, [], defaultdict(list)
 
     for name, path in pictures.items():
         bases = (path.with_suffix(""), path)
-        beside = [found for base in bases for end in SIDECARS if (found := sidecars.get(_fold(base) + end))]
+        beside = [found for base in bases for end in SIDECARS if (found := sidecars.get(fold(base) + end))]
         used.update(beside)
         texts = [text for sidecar in beside if (text := _read_sidecar(files[sidecar], sidecar, findings))]
         if len(set(texts)) > 1:
@@ -44,7 +44,7 @@ def caption_images(
         repeats, tokens = _folder_settings(root, path, findings)
         choices = {
             "sidecar": texts and texts[0],
-            "metadata": listed.get(_fold(path)),
+            "metadata": listed.get(fold(path)),
             "recipe": fallback,
             "folder": tokens,
         }
@@ -52,7 +52,7 @@ def caption_images(
         if repeats:
             findings.captions[origin] += 1
             uncaptioned += [name] * (origin == "none")
-            stems[_fold(bases[0])].append(name)
+            stems[fold(bases[0])].append(name)
             yield Captioned(name, path, tidy(str(caption)), repeats)
 
     findings.warn_about("Images with no caption train on an empty one; set data.caption", uncaptioned)
@@ -67,7 +67,7 @@ def tidy(caption: str) -> str:
     return " ".join(unicodedata.normalize("NFC", caption).split())
 
 
-def _fold(path: Path) -> str:
+def fold(path: Path) -> str:
     """Names match as they do on the systems where datasets are made: in any case and Unicode form."""
     return unicodedata.normalize("NFC", str(path)).casefold()
 
@@ -105,7 +105,7 @@ def _read_metadata(files: Mapping[str, Path], findings: Findings) -> dict[str, s
                 findings.problems.append(f"{place}: needs `file_name` and one of {', '.join(_TEXT_COLUMNS)}")
                 continue
             image = path.parent / str(row["file_name"]).replace("\\", "/")
-            captions[_fold(image)] = next((str(row[column]) for column in _TEXT_COLUMNS if row.get(column)), "")
+            captions[fold(image)] = next((str(row[column]) for column in _TEXT_COLUMNS if row.get(column)), "")
     return captions
 
 

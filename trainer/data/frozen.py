@@ -48,8 +48,16 @@ class Dataset:
             return False
         if self.digest() != expected:
             return False
-        hashes = {sample.content.get("image") for split in SPLITS for sample in self.read(split)} - {None}
-        return all(self.image(name).exists() and sha256_file(self.image(name)) == name for name in map(str, hashes))
+        return all(self.image(name).exists() and sha256_file(self.image(name)) == name for name in self.images())
+
+    def images(self) -> dict[str, str]:
+        """The hash of each image and mask, with a name for messages."""
+        found: dict[str, str] = {}
+        for name, content in (sample for split in SPLITS for sample in self.read(split)):
+            for key, shown in (("image", name), ("mask", f"the mask of {name}")):
+                if key in content:
+                    found.setdefault(content[key], shown)
+        return found
 
     def pack(self, archive: Path) -> None:
         with tarfile.open(archive, "w") as tar:

@@ -49,3 +49,11 @@ def load_upright(path: Path) -> Image.Image:
 def fit(image: Image.Image, size: tuple[int, int]) -> Image.Image:
     """Scale to cover `size`, then crop the centre."""
     return ImageOps.fit(image, size, Image.Resampling.LANCZOS)
+
+
+def load_mask(path: Path, alpha: bool) -> Image.Image:
+    """White where the loss counts: an image's own opacity, or the brightness of a separate one."""
+    if not alpha:
+        return load_upright(path).convert("L")
+    with Image.open(path, formats=_FORMATS) as file:
+        return ImageOps.exif_transpose(file).convert("RGBA").getchannel("A")

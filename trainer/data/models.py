@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from trainer.data.guard import Guard
+from trainer.data.single_file import tensor_names
 from trainer.data.sources import fetch_source
 from trainer.data.walk import list_files
 from trainer.errors import JobError, describe
@@ -17,6 +18,7 @@ from trainer.redact import unsigned
 
 ROOT_FILES = ("config.json", "model_index.json")
 _MODEL_FILES = (".json", ".safetensors", ".model", ".jinja")
+_ALONE = "single-file.safetensors"
 _BLOCKS, _BLOCK_BYTES = 256, 1 << 14
 
 
@@ -25,6 +27,12 @@ class BaseModel:
     name: str  # safe to show
     identity: str  # the hub commit, or a hash of the folder
     folder: Path | None  # None while the weights are on the hub
+    file: Path | None = None  # the model is this one file in `folder`
+
+    @property
+    def place(self) -> dict[str, str]:
+        """Where the worker finds it."""
+        return {"path": str(self.file or self.folder)} if self.folder else {"name": self.name, "commit": self.identity}
 
     def read_json(self, name: str) -> dict[str, Any] | None:
         path = self.folder / name if self.folder else _hub_file(self.name, name, self.identity)
@@ -54,16 +62,22 @@ def find_model(
             raise JobError("model_invalid", f"{name} is no folder here, and no model that the hub will serve")
         return BaseModel(name, path.parent.name, None)  # the hub's cache names each snapshot after its commit
     if known and (cache / known).is_dir():
-        return BaseModel(unsigned(name), known, cache / known)
+        file = cache / known / _ALONE
+        return BaseModel(unsigned(name), known, cache / known, file if file.exists() else None)
 
     source = fetch_source(name, scratch, on_bytes, guard)
-    if source.is_file():
-        raise JobError("model_invalid", f"{unsigned(name)} is a single file. Give the model in its folder layout.")
-    roots = [path.parent for path in list_files(source) if path.name in ROOT_FILES]
-    if not roots:
+    if is_file := source.is_file():
+        tensor_names(source, unsigned(name))
+        folder, identity = source.parent, digest(_sampled_hash(source))
+        if not source.is_relative_to(scratch):
+            return BaseModel(name, identity, folder, source)
+        source.rename(folder / _ALONE)
+    elif roots := [path.parent for path in list_files(source) if path.name in ROOT_FILES]:
+        folder = min(roots, key=lambda path: len(path.parts))
+        files = [path for path in list_files(folder) if path.suffix in _MODEL_FILES and path.is_file()]
+        identity = digest({str(path.relative_to(folder)): _sampled_hash(path) for path in files})
+    else:
         raise JobError("model_invalid", f"{unsigned(name)} has neither {' nor '.join(ROOT_FILES)}")
-    folder = min(roots, key=lambda path: len(path.parts))
-    identity = folder_identity(folder)
     if folder.is_relative_to(scratch):
         cache.mkdir(parents=True, exist_ok=True)
         try:
@@ -73,21 +87,17 @@ def find_model(
                 raise
         shutil.rmtree(scratch, ignore_errors=True)
         folder = cache / identity
-    return BaseModel(unsigned(name), identity, folder)
+    return BaseModel(unsigned(name), identity, folder, folder / _ALONE if is_file else None)
 
 
-def folder_identity(folder: Path) -> str:
-    """Hashes small files whole and 4 MB spread over each large one: reading gigabytes would delay every start."""
-    hashes = {}
-    for path in list_files(folder):
-        if path.suffix in _MODEL_FILES and path.is_file():
-            size, content = path.stat().st_size, hashlib.sha256()
-            with path.open("rb") as file:
-                for offset in range(0, size, max(size // _BLOCKS, _BLOCK_BYTES)):
-                    file.seek(offset)
-                    content.update(file.read(_BLOCK_BYTES))
-            hashes[str(path.relative_to(folder))] = [size, content.hexdigest()]
-    return digest(hashes)
+def _sampled_hash(path: Path) -> list[object]:
+    """Hashes a small file whole and 4 MB spread over a large one: reading gigabytes would delay every start."""
+    size, content = path.stat().st_size, hashlib.sha256()
+    with path.open("rb") as file:
+        for offset in range(0, size, max(size // _BLOCKS, _BLOCK_BYTES)):
+            file.seek(offset)
+            content.update(file.read(_BLOCK_BYTES))
+    return [size, content.hexdigest()]
 
 
 def _hub_file(repository: str, name: str, revision: str | None) -> Path | None:

@@ -9,7 +9,7 @@ from trainer.families.catalog import FAMILIES
 
 if __name__ == "__main__":
     patterns = {
-        pattern for entry in FAMILIES.values() for pattern in pkgutil.resolve_name(entry.implementation).hub_files
+        pattern for entry in FAMILIES.values() for pattern in pkgutil.resolve_name(entry.implementation).hub_files()
     }
     for name in sys.argv[1:]:
         print(snapshot_download(name, allow_patterns=sorted(patterns)))

@@ -175,6 +175,29 @@ def drill(
     raise typer.Exit(int(not report["identical"]))
 
 
+@app.command("import-kohya")
+def import_kohya(
+    files: Annotated[list[Path], typer.Argument(help="A config TOML, a dataset TOML, both, or the GUI's JSON.")],
+    output: Annotated[Path | None, typer.Option("--output", "-o", help="Write the recipe here, not to stdout.")] = None,
+    sets: Sets = None,
+    as_json: Json = False,
+) -> None:
+    """Turn kohya's settings into a recipe, and name every option that it cannot honour."""
+    from trainer.entry import kohya
+    from trainer.entry.display import printable
+
+    with reporting(as_json):
+        recipe, unhonoured = kohya.import_kohya(files, sets or ())
+        if output:
+            kohya.save_recipe(output, recipe, unhonoured)
+    for line in unhonoured:
+        print(printable(f"Not honoured: {line}"), file=sys.stderr)
+    if as_json:
+        print(json.dumps({"recipe": recipe, "unhonoured": unhonoured}))
+    elif not output:
+        print(kohya.as_yaml(recipe, unhonoured), end="")
+
+
 for function in (remote.submit, remote.serve, remote.worker, hosts.bench):
     app.command()(function)
 

@@ -38,6 +38,8 @@ def describe(event: Event) -> str | None:
             return f"Step {data['step']}: validation loss {cell(data['loss'])}"
         case "sample":
             return f"Step {data['step']}: {data['prompt']}\n    -> {data.get('text', data.get('uri'))}"
+        case "snapshot":
+            return f"Step {data['step']}: snapshot {data['artifacts'][0]['uri']}"
         case "warning":
             return f"Warning: {data['message']}"
         case "succeeded":

@@ -1,50 +1,57 @@
 """An adapter apart from any model or file format."""
 
 import json
+from collections import Counter
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from safetensors.torch import save
 from torch import Tensor
 
+from trainer.recipe.schema import Recipe
+
 
 class Pair(NamedTuple):
-    """The layer's weight changes by `scale * up @ down`."""
+    """The layer's weight changes by `scale * up @ down`. With DoRA, each row is then scaled to its `magnitude`."""
 
     down: Tensor
     up: Tensor
-    scale: float
+    alpha: float
+    magnitude: Tensor | None = None
+
+    @property
+    def scale(self) -> float:
+        return self.alpha / len(self.down)
 
 
 @dataclass(frozen=True)
 class Adapter:
-    pairs: dict[str, Pair]  # by the layer's path in the base model
-    rank: int
-    alpha: float
-    targets: list[str]  # endings that select exactly these layers
-    transposed: bool = False  # the base layers are GPT-2's Conv1D
+    pairs: dict[str, Pair]  # by the layer's path, which starts with its model's name
+    configs: dict[str, dict[str, Any]]  # by model, what PEFT needs to rebuild the layers
 
-    def peft_tensors(self, prefix: str) -> dict[str, Tensor]:
+    def peft_tensors(self) -> dict[str, Tensor]:
+        ends = ("lora_A.weight", "lora_B.weight", "lora_magnitude_vector")
         return {
-            f"{prefix}{path}.lora_{side}.weight": tensor
+            f"{path}.{end}": tensor
             for path, pair in self.pairs.items()
-            for side, tensor in (("A", pair.down), ("B", pair.up))
+            for end, tensor in zip(ends, (pair.down, pair.up, pair.magnitude), strict=True)
+            if tensor is not None
         }
-
-    def peft_settings(self) -> dict[str, Any]:
-        # Only long-standing fields: older loaders refuse fields that they do not know.
-        alpha = int(self.alpha) if self.alpha == int(self.alpha) else self.alpha
-        return {"r": self.rank, "lora_alpha": alpha, "target_modules": self.targets, "lora_dropout": 0.0}
 
 
 @dataclass(frozen=True)
 class Provenance:
+    """Nothing here depends on when or where the job ran, so equal jobs give equal files."""
+
     job_id: str
-    base_model: str
+    recipe: Recipe
     revision: str | None
     steps: int
+    samples: int
+    tags: Counter[str] = field(default_factory=Counter)
+    buckets: Counter[str] = field(default_factory=Counter)
 
 
 def write_tensors(path: Path, tensors: Mapping[str, Tensor], metadata: Mapping[str, str]) -> Path:

@@ -8,7 +8,7 @@ from trainer.export.adapter import Adapter, write_tensors
 METADATA_KEY = "lora_adapter_metadata"
 
 
-def write_diffusers(adapter: Adapter, component: str, folder: Path) -> Path:
-    settings = {f"{component}.{key}": value for key, value in adapter.peft_settings().items()}
+def write_diffusers(adapter: Adapter, folder: Path) -> Path:
+    settings = {f"{name}.{key}": value for name, config in adapter.configs.items() for key, value in config.items()}
     path = folder / "pytorch_lora_weights.safetensors"
-    return write_tensors(path, adapter.peft_tensors(f"{component}."), {METADATA_KEY: json.dumps(settings)})
+    return write_tensors(path, adapter.peft_tensors(), {METADATA_KEY: json.dumps(settings)})

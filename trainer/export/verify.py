@@ -8,19 +8,21 @@ import torch
 
 from trainer.errors import JobError
 from trainer.export.adapter import Adapter
+from trainer.export.kohya import KohyaNames
 from trainer.export.read import read_pairs
 
 
-def verify_export(adapter: Adapter, files: Iterable[Path]) -> None:
+def verify_export(adapter: Adapter, names: KohyaNames, files: Iterable[Path]) -> None:
     for path in (path for path in files if path.suffix == ".safetensors"):
-        pairs, unused = read_pairs(path, adapter.pairs)
+        pairs, unused = read_pairs(path, {name: len(pair.down) for name, pair in adapter.pairs.items()}, names)
         if not all(pair.down.isfinite().all() and pair.up.isfinite().all() for pair in pairs.values()):
             raise JobError("non_finite", f"{path.name} holds NaN or infinity")
         same = pairs.keys() == adapter.pairs.keys() and all(
             torch.equal(pair.down, trained.down)
             and torch.equal(pair.up, trained.up)
             and math.isclose(pair.scale, trained.scale, rel_tol=1e-6)
-            for pair, trained in zip(pairs.values(), adapter.pairs.values(), strict=True)
+            and (pair.magnitude is None) == (trained.magnitude is None)
+            for pair, trained in ((pairs[name], adapter.pairs[name]) for name in pairs)
         )
         if unused or not same:
             raise JobError("adapter_unusable", f"{path.name} does not read back as the trained adapter")

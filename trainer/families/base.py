@@ -1,7 +1,7 @@
 """What the step loop needs from a model family."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -16,7 +16,11 @@ from trainer.data.frozen import Dataset
 from trainer.data.order import derive_seed
 from trainer.errors import JobError, describe
 from trainer.export.adapter import Adapter, Provenance
-from trainer.recipe.schema import Data, Samples
+from trainer.export.kohya import KohyaNames
+from trainer.recipe.schema import Data, Samples, Train
+
+Tensors = dict[str, Tensor]
+Remember = Callable[[str, Callable[[], Tensors]], Tensors]  # what is cached under a name, made if need be
 
 
 class Shape(NamedTuple):
@@ -29,15 +33,16 @@ class Shape(NamedTuple):
 
 
 class Encoded(NamedTuple):
-    tensors: dict[str, Tensor]
+    tensors: Tensors
     shape: Shape
 
 
 class Slot(NamedTuple):
     """A sample at its place in a step. All its randomness derives from `seed`."""
 
-    tensors: dict[str, Tensor]
+    tensors: Tensors
     seed: int
+    training: bool = False  # validation sees each sample as it is
 
     def generator(self, purpose: str) -> torch.Generator:
         """On the CPU, so that every device draws the same."""
@@ -50,25 +55,35 @@ class BadSample(Exception):
 
 @dataclass
 class Family(ABC):
-    folder: Path
+    folder: Path  # configurations, and the weights of every component that `weights` does not name
+    weights: dict[str, Path]  # a file or folder, by component
     data: Data
+    train: Train
+    tune_text: bool
     device: torch.device
     dtype: torch.dtype
 
-    hub_files: ClassVar[list[str]]  # patterns of the files to download
     shard_size: ClassVar[int]  # encoded samples per cache file
     cut_warning: ClassVar[str]
+
+    @classmethod
+    @abstractmethod
+    def hub_files(cls, supplied: Collection[str] = ()) -> list[str]:
+        """Patterns of the files to download, when the weights of some components are `supplied` from elsewhere."""
 
     @abstractmethod
     def encode(self, sample: Sample, dataset: Dataset) -> Encoded:
         """Loads its encoders on first use, so that a job with a full cache never does."""
 
     @abstractmethod
-    def load(self) -> nn.Module:
-        """Free the encoders, then load the model that gets the adapter."""
+    def load(self) -> dict[str, nn.Module]:
+        """Free the encoders, then load the models that get the adapter, the main one first. They may be on the CPU.
+
+        A layer's path is its model's name here, a dot, and its path within that model.
+        """
 
     @abstractmethod
-    def is_default_target(self, path: str) -> bool: ...
+    def is_default_target(self, path: str, convolutions: bool) -> bool: ...
 
     @abstractmethod
     def enable_gradient_checkpointing(self) -> None: ...
@@ -83,12 +98,18 @@ class Family(ABC):
     @abstractmethod
     def export(self, adapter: Adapter, origin: Provenance, folder: Path) -> list[Path]: ...
 
+    def prepare(self, settings: Samples, remember: Remember) -> None:  # noqa: B027
+        """Encode what else will be needed once the encoders are gone."""
+
     def length(self, slot: Slot) -> int | None:
         """Positions that belong to the slot, where batches are padded."""
         return None
 
     def target_warnings(self, paths: Sequence[str]) -> list[str]:
         return []
+
+    def kohya_names(self, paths: Sequence[str]) -> KohyaNames:
+        return {}
 
 
 @contextmanager
@@ -97,9 +118,15 @@ def loading(what: str) -> Iterator[None]:
     try:
         yield
     except Exception as error:
-        of_the_files = isinstance(error, OSError | ValueError | KeyError | ImportError) or "Safetensor" in describe(
-            error
-        )
+        text = describe(error)
+        named = any(sign in text for sign in ("Safetensor", "SingleFile", "mismatch"))
+        of_the_files = named or isinstance(error, OSError | ValueError | KeyError | ImportError)
         if not of_the_files or getattr(error, "errno", None) not in (None, 2):
             raise
-        raise JobError("model_invalid", f"Cannot load {what}: {describe(error)}") from error
+        raise JobError("model_invalid", f"Cannot load {what}: {text}") from error
+
+
+def require_all(missing: Collection[str], what: str) -> None:
+    """The libraries would fill missing weights with fresh random numbers."""
+    if missing:
+        raise JobError("model_invalid", f"The files of {what} lack {len(missing)} weights, such as {min(missing)}")

@@ -1,60 +1,83 @@
 """Recognises the model families without torch. Each one's code is imported by the worker alone."""
 
-from collections.abc import Callable
+from collections.abc import Collection
 from dataclasses import dataclass
 from typing import Any
 
 from trainer.data.models import BaseModel
-from trainer.errors import JobError
+from trainer.errors import JobError, listing
+from trainer.recipe.rules import given_settings
+from trainer.recipe.schema import Recipe
 
-Defaults = dict[str, Any]
+_TEXT = ("data.max_length", "data.columns", "data.template")
+_IMAGES = (
+    *("model.config", "model.vae", "model.text_encoder", "data.resolution", "data.bucket", "data.upscale"),
+    *("data.caption", "data.trigger_word", "data.shuffle_tags", "data.keep_tags", "data.tag_dropout", "data.flip"),
+    *("data.masks", "data.regularisation", "train.noise_offset", "train.prior_loss_weight", "train.timestep_range"),
+)
+_UNET = (*_IMAGES, "lora.text_encoder", "lora.conv_", "train.prediction", "train.zero_terminal", "train.min_snr")
+_FLOW = (*_IMAGES, "train.timestep_sampling", "train.flow_shift")
 
 
 @dataclass(frozen=True)
 class Entry:
     implementation: str
-    data: str
-    recognise: Callable[[BaseModel], bool]
-    defaults: Callable[[BaseModel, int], Defaults]  # from the model and the number of samples
+    pipeline: str | None  # diffusers' name for it; None for language models
+    settings: tuple[str, ...]  # beginnings of those settings that apply to it, and not to every family
+    resolution: int | None = None  # where the model's configuration does not tell
 
-
-def _is_causal_lm(model: BaseModel) -> bool:
-    names = (model.read_json("config.json") or {}).get("architectures") or []
-    return any(name.endswith(("ForCausalLM", "LMHeadModel")) for name in names)
-
-
-def _text_defaults(model: BaseModel, samples: int) -> Defaults:
-    epochs = 10 if samples < 100 else 3 if samples < 10_000 else 1
-    return {"train.learning_rate": 2e-4, "train.epochs": epochs}
-
-
-def _is_stable_diffusion(model: BaseModel) -> bool:
-    return (model.read_json("model_index.json") or {}).get("_class_name") == "StableDiffusionPipeline"
-
-
-def _image_defaults(model: BaseModel, samples: int) -> Defaults:
-    unet, vae = (model.read_json(f"{part}/config.json") for part in ("unet", "vae"))
-    if not unet or not vae:
-        raise JobError("model_invalid", f"{model.name} has no unet/config.json or no vae/config.json")
-    native = (unet.get("sample_size") or 64) * 2 ** (len(vae["block_out_channels"]) - 1)
-    return {"train.learning_rate": 1e-4, "train.steps": min(max(25 * samples, 400), 3000), "data.resolution": native}
+    @property
+    def data(self) -> str:
+        return "images" if self.pipeline else "text"
 
 
 FAMILIES = {
-    "causal_lm": Entry("trainer.families.causal_lm:CausalLM", "text", _is_causal_lm, _text_defaults),
+    "causal_lm": Entry("trainer.families.causal_lm:CausalLM", None, _TEXT),
     "stable_diffusion": Entry(
-        "trainer.families.stable_diffusion:StableDiffusion", "images", _is_stable_diffusion, _image_defaults
+        "trainer.families.stable_diffusion:StableDiffusion", "StableDiffusionPipeline", (*_UNET, "data.clip_skip")
     ),
+    "sdxl": Entry("trainer.families.sdxl:StableDiffusionXL", "StableDiffusionXLPipeline", _UNET),
+    "flux": Entry("trainer.families.flux:Flux", "FluxPipeline", (*_FLOW, "lora.text_encoder", "train.guidance"), 1024),
+    "qwen_image": Entry("trainer.families.qwen_image:QwenImage", "QwenImagePipeline", _FLOW, 1024),
+    "z_image": Entry("trainer.families.z_image:ZImage", "ZImagePipeline", _FLOW, 1024),
 }
 
 
 def detect_family(model: BaseModel, data_kind: str) -> str:
-    # The likelier family first: each file that a hub model turns out not to have costs a request.
-    for name, entry in sorted(FAMILIES.items(), key=lambda item: item[1].data != data_kind):
-        if entry.recognise(model):
+    # The likelier file first: each one that a hub model turns out not to have costs a request.
+    files = ("config.json", "model_index.json")[:: 1 if data_kind == "text" else -1]
+    config = next(filter(None, map(model.read_json, files)), {})
+    found = config.get("_class_name") or ", ".join(config.get("architectures") or ["model of unknown kind"])
+    is_language_model = found.endswith(("ForCausalLM", "LMHeadModel"))
+    for name, entry in FAMILIES.items():
+        if found == entry.pipeline or (is_language_model and not entry.pipeline):
             if entry.data != data_kind:
                 raise JobError("data_invalid", f"{model.name} trains on {entry.data}, and the data holds {data_kind}")
             return name
-    config = model.read_json("model_index.json") or model.read_json("config.json") or {}
-    found = config.get("_class_name") or ", ".join(config.get("architectures") or ["model of unknown kind"])
     raise JobError("model_invalid", f"{model.name} is a {found}. The supported families are {', '.join(FAMILIES)}.")
+
+
+def check_settings(family: str, recipe: Recipe) -> None:
+    """A setting that would do nothing is a mistake that the user wants to hear of."""
+    special = tuple(start for entry in FAMILIES.values() for start in entry.settings)
+    idle = [key for key in given_settings(recipe) if key.startswith(special)]
+    if idle := [key for key in idle if not key.startswith(FAMILIES[family].settings)]:
+        raise JobError("recipe_invalid", listing(f"These settings do not apply to a {family} model", idle))
+
+
+def family_defaults(family: str, model: BaseModel, samples: int, marks: Collection[str] = ()) -> dict[str, Any]:
+    """`marks` are the tensor names of a single-file checkpoint, by which some say how they were trained."""
+    entry = FAMILIES[family]
+    if entry.data == "text":
+        return {"train.learning_rate": 2e-4, "train.epochs": 10 if samples < 100 else 3 if samples < 10_000 else 1}
+    defaults: dict[str, Any] = {"train.learning_rate": 1e-4, "train.steps": min(max(25 * samples, 400), 3000)}
+    defaults |= {"train.prediction": "v_prediction"} if "v_pred" in marks else {}
+    defaults |= {"train.zero_terminal_snr": True} if "ztsnr" in marks else {}
+    return defaults | {"data.resolution": entry.resolution or _native_resolution(model)}
+
+
+def _native_resolution(model: BaseModel) -> int:
+    unet, vae = (model.read_json(f"{part}/config.json") for part in ("unet", "vae"))
+    if not unet or not vae:
+        raise JobError("model_invalid", f"{model.name} has no unet/config.json or no vae/config.json")
+    return (unet.get("sample_size") or 64) * 2 ** (len(vae["block_out_channels"]) - 1)

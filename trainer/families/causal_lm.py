@@ -1,9 +1,9 @@
 """Causal language models from transformers."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from functools import cached_property
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import Any
 
 import torch
 from jinja2 import TemplateError
@@ -15,18 +15,22 @@ from trainer.data.findings import Sample
 from trainer.data.frozen import Dataset
 from trainer.errors import JobError
 from trainer.export.adapter import Adapter, Provenance
-from trainer.export.peft import write_peft
-from trainer.families.base import BadSample, Encoded, Family, Shape, Slot, loading
+from trainer.export.card import write_card
+from trainer.export.peft import MODEL, write_peft
+from trainer.families.base import BadSample, Encoded, Family, Shape, Slot, loading, require_all
 from trainer.families.chat import Renderer
 from trainer.recipe.schema import Samples
 
 
 class CausalLM(Family):
-    hub_files: ClassVar = ["*.json", "*.txt", "*.model", "*.jinja", "*.tiktoken", "model*.safetensors"]
     shard_size = 1024
     cut_warning = "Rows longer than data.max_length, or than the model's context, are cut"
 
     model: Any
+
+    @classmethod
+    def hub_files(cls, supplied: Collection[str] = ()) -> list[str]:
+        return ["*.json", "*.txt", "*.model", "*.jinja", "*.tiktoken", "model*.safetensors"]
 
     @cached_property
     def renderer(self) -> Renderer:
@@ -51,28 +55,29 @@ class CausalLM(Family):
         shape = Shape("text", tokens.shape[1], int(tokens[1, 1:].sum()), cut=len(ids) > self.max_length)
         return Encoded({"tokens": tokens}, shape)
 
-    def load(self) -> nn.Module:
+    def load(self) -> dict[str, nn.Module]:
         with loading("the model"):
             self.model, report = AutoModelForCausalLM.from_pretrained(
                 self.folder,
                 dtype=self.dtype,
-                device_map=self.device,
+                device_map="cpu" if self.train.quantize else self.device,
                 use_safetensors=True,
                 trust_remote_code=False,
                 output_loading_info=True,
             )
-        if missing := sorted(report["missing_keys"]):  # transformers would fill them with fresh random numbers
-            raise JobError("model_invalid", f"The model's files lack {len(missing)} weights, such as {missing[0]}")
+        require_all(report["missing_keys"], "the model")
         self._head = next(
-            path for path, layer in self.model.named_modules() if layer is self.model.get_output_embeddings()
+            path
+            for path, layer in self.model.named_modules(prefix=MODEL)
+            if layer is self.model.get_output_embeddings()
         )
-        return self.model
+        return {MODEL: self.model}
 
-    def is_default_target(self, path: str) -> bool:
+    def is_default_target(self, path: str, convolutions: bool) -> bool:
         return path != self._head and not path.endswith((".gate", ".router"))  # an expert router stays as it is
 
     def target_warnings(self, paths: Sequence[str]) -> list[str]:
-        return [f"lora.targets includes {self._head}; vLLM may refuse such an adapter"] * (self._head in paths)
+        return ["lora.targets includes the head; vLLM may refuse such an adapter"] * (self._head in paths)
 
     def enable_gradient_checkpointing(self) -> None:
         if not self.model.supports_gradient_checkpointing:
@@ -121,4 +126,4 @@ class CausalLM(Family):
         return tokenizer.decode(output[0, ids.shape[1] :], skip_special_tokens=True).strip()
 
     def export(self, adapter: Adapter, origin: Provenance, folder: Path) -> list[Path]:
-        return write_peft(adapter, origin, folder)
+        return [*write_peft(adapter, origin, folder), write_card(origin, "peft", folder)]

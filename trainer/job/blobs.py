@@ -4,7 +4,7 @@ from pathlib import Path
 from typing import Any
 
 from trainer.errors import JobError
-from trainer.files import OnBytes, ignore, replacing, sha256_file
+from trainer.files import CARD, CARD_MARK, OnBytes, ignore, replacing, sha256_file
 from trainer.job.layout import Job
 from trainer.job.records import AttemptId
 from trainer.store.base import NotFound, Store
@@ -29,6 +29,8 @@ def publish(job: Job, key: str, path: Path, on_bytes: OnBytes = ignore) -> dict[
 
 def fetch_artifacts(store: Store, artifacts: list[dict[str, Any]], folder: Path) -> list[Path]:
     paths = [folder / Path(artifact["name"]).name for artifact in artifacts]
+    if (card := folder / CARD) in paths and card.is_file() and CARD_MARK.encode() not in card.read_bytes():
+        paths[paths.index(card)] = folder / "MODEL_CARD.md"  # the README there is the user's own
     for artifact, path in zip(artifacts, paths, strict=True):
         fetch_verified(store, artifact["key"], artifact["sha256"], path)
     return paths

@@ -1,6 +1,6 @@
 """What the first attempt fixed about a job. Later attempts, and later releases, train exactly this."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from trainer.files import digest
@@ -16,10 +16,15 @@ class Frozen:
     resolved: dict[str, Any]  # and those that it left to the family
     samples: int
     total_steps: int
+    parts: dict[str, str] = field(default_factory=dict)  # as `model`, for the other settings under `model`
+
+    @property
+    def models(self) -> dict[str, str]:
+        return {"model.name": self.model, **self.parts}
 
     @property
     def fingerprint(self) -> str:
-        return digest([self.model, self.dataset, self.init, self.settings | self.resolved])
+        return digest([self.models, self.dataset, self.init, self.settings | self.resolved])
 
 
 def dataset_key(sha256: str) -> str:

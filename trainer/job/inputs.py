@@ -6,7 +6,7 @@ from typing import NamedTuple
 from trainer.job.frozen import Frozen
 from trainer.job.layout import Job
 from trainer.job.records import AttemptId, Inputs
-from trainer.recipe.paths import INPUT_KEYS, value_at, with_values
+from trainer.recipe.paths import MODEL_KEYS, inputs_of, with_values
 from trainer.recipe.schema import Recipe
 from trainer.redact import unsigned
 from trainer.store.base import NotFound, Store
@@ -19,9 +19,9 @@ class Stored(NamedTuple):
 
 def save_inputs(job: Job, attempt: AttemptId, recipe: Recipe, frozen: Frozen | None) -> None:
     """Each attempt stores the recipe that it runs, so operational changes hold for later resumes."""
-    urls = {key: value for key in INPUT_KEYS if isinstance(value := value_at(recipe, key), str)}
+    urls = inputs_of(recipe)
     # A model is downloaded again by each new machine; the other inputs are in the store once frozen.
-    private = {key: url for key, url in urls.items() if url != unsigned(url) and (not frozen or key == "model.name")}
+    private = {key: url for key, url in urls.items() if url != unsigned(url) and (not frozen or key in MODEL_KEYS)}
     if recipe.webhook.url:
         private["webhook.url"] = recipe.webhook.url
     public = with_values(recipe, {**{key: unsigned(url) for key, url in urls.items()}, "webhook.url": None})

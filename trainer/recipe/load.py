@@ -9,6 +9,7 @@ from typing import Any
 
 from pydantic import BaseModel, ValidationError
 from ruamel.yaml import YAML
+from ruamel.yaml.composer import MaxDepthExceededError
 from ruamel.yaml.constructor import SafeConstructor
 from ruamel.yaml.error import YAMLError
 
@@ -45,17 +46,21 @@ def load_recipe(path: Path, overrides: Iterable[str] = ()) -> Recipe:
     return anchor_paths(recipe, path.absolute().parent, typed=changes)
 
 
-def read_settings(path: Path) -> dict[str, Any]:
+def read_text(path: Path) -> str:
     try:
         with path.open(encoding="utf-8-sig") as file:
             text = file.read(MAX_BYTES + 1)
     except UnicodeDecodeError:
         raise JobError("recipe_invalid", f"{path} is not UTF-8 text. Save it as UTF-8.") from None
     except OSError as error:
-        raise JobError("recipe_invalid", f"Cannot read the recipe {path}: {error.strerror}") from None
+        raise JobError("recipe_invalid", f"Cannot read {path}: {error.strerror}") from None
     if len(text) > MAX_BYTES:
         raise JobError("recipe_invalid", f"{path} is larger than {MAX_BYTES} bytes")
-    raw = _parse(text, str(path), as_json=path.suffix.lower() == ".json")
+    return text
+
+
+def read_settings(path: Path) -> dict[str, Any]:
+    raw = _parse(read_text(path), str(path), as_json=path.suffix.lower() == ".json")
     if not isinstance(raw, dict):
         raise JobError("recipe_invalid", f"{path} must hold settings, starting with `model:` and `data:`")
     return raw
@@ -103,9 +108,11 @@ def apply_overrides(raw: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[
 
 def _parse(text: str, where: str, as_json: bool = False) -> Any:
     yaml = YAML(typ="safe", pure=True)
-    yaml.Constructor = _ScalarsAsText
+    yaml.Constructor, yaml.max_depth = _ScalarsAsText, MAX_DEPTH + 1
     try:
         value = json.loads(text, object_pairs_hook=_unique_keys) if as_json else yaml.load(text)
+    except (RecursionError, MaxDepthExceededError):
+        raise JobError("recipe_invalid", f"{where} is nested more than {MAX_DEPTH} deep") from None
     except YAMLError as error:
         # Not str(error): it quotes the line, which may hold a secret URL.
         mark = getattr(error, "problem_mark", None)
@@ -115,8 +122,6 @@ def _parse(text: str, where: str, as_json: bool = False) -> Any:
         raise JobError("recipe_invalid", f"{where}{line}: {problem}.{hint}") from None
     except (ValueError, TypeError) as error:
         raise JobError("recipe_invalid", f"{where}: {error}") from None
-    except RecursionError:
-        raise JobError("recipe_invalid", f"{where} is nested more than {MAX_DEPTH} deep") from None
     check_size(value)
     return value
 

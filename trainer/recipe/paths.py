@@ -2,30 +2,45 @@
 
 import os
 from collections.abc import Container, Mapping
-from functools import reduce
 from pathlib import Path
 from typing import Any
 
 from trainer.recipe.schema import Recipe
 
-INPUT_KEYS = ("model.name", "data.source", "data.validation", "lora.init_from")
+MODEL_KEYS = ("model.name", "model.config", "model.vae", "model.text_encoder", "model.text_encoder_2")
+INPUT_KEYS = (*MODEL_KEYS, "data.source", "data.validation", "data.regularisation", "data.masks", "lora.init_from")
+
+
+def inputs_of(recipe: Recipe) -> dict[str, str]:
+    """The location of everything that the job reads, by its dotted key."""
+    subsets = [f"data.subsets.{at}.{name}" for at in range(len(recipe.data.subsets)) for name in ("source", "masks")]
+    found = {key: value_at(recipe, key) for key in (*INPUT_KEYS, *subsets)}
+    return {k: v for k, v in found.items() if isinstance(v, str) and not (k.endswith(".masks") and v == "alpha")}
 
 
 def is_remote(location: str) -> bool:
     return "://" in location and not location.startswith("file://")
 
 
-def value_at(recipe: Recipe, key: str) -> Any:
-    return reduce(getattr, key.split("."), recipe)
+def value_at(recipe: Any, key: str) -> Any:
+    for name in key.split("."):
+        recipe = recipe[int(name)] if name.isdigit() else getattr(recipe, name)
+    return recipe
 
 
 def with_values(recipe: Recipe, values: Mapping[str, Any]) -> Recipe:
     """A copy with trusted values put in, unchecked."""
     for key, value in values.items():
-        section, _, name = key.partition(".")
-        replacement = getattr(recipe, section).model_copy(update={name: value}) if name else value
-        recipe = recipe.model_copy(update={section: replacement})
+        recipe = _replaced(recipe, key, value)
     return recipe
+
+
+def _replaced(holder: Any, key: str, value: Any) -> Any:
+    name, _, rest = key.partition(".")
+    value = _replaced(value_at(holder, name), rest, value) if rest else value
+    if isinstance(holder, list):
+        return [value if at == int(name) else item for at, item in enumerate(holder)]
+    return holder.model_copy(update={name: value})
 
 
 def anchor_paths(
@@ -34,16 +49,18 @@ def anchor_paths(
     """Paths are relative to `folder`. Those `typed` on the command line are relative to the current folder,
     unless they name an input that exists only beside the recipe."""
     values = {}
-    for key in (*INPUT_KEYS, "store", "output"):
-        location = value_at(recipe, key)
-        if not isinstance(location, str) or is_remote(location) or (only is not None and key not in only):
+    inputs = inputs_of(recipe)
+    for key, location in {**inputs, "store": recipe.store, "output": recipe.output}.items():
+        setting = ".".join(key.split(".")[:2])
+        if location is None or is_remote(location) or (only is not None and setting not in only):
             continue
         location = location.removeprefix("file://")
-        bases = [Path.cwd(), folder] if key in typed else [folder]
+        bases = [Path.cwd(), folder] if setting in typed else [folder]
         # A recipe written on Windows separates folders with backslashes.
         spellings = (location.replace("\\", "/"), location)
         candidates = [os.path.normpath(base / Path(text).expanduser()) for base in bases for text in spellings]
-        existing = list(filter(os.path.exists, candidates)) if key in INPUT_KEYS else []
-        is_hub_id = key == "model.name" and not existing and not location.startswith((".", "/", "~"))
+        existing = list(filter(os.path.exists, candidates)) if key in inputs else []
+        is_path = existing or location.startswith((".", "/", "~")) or location.endswith((".safetensors", ".ckpt"))
+        is_hub_id = key in MODEL_KEYS and not is_path
         values[key] = location if is_hub_id else (existing or candidates)[0]
     return with_values(recipe, values)

@@ -17,20 +17,29 @@ _OPERATIONAL = (
 TRAINING_KEYS = tuple(
     key
     for key in setting_keys()
-    if key.startswith(("data.", "lora.", "train.")) and key not in (*_OPERATIONAL, *INPUT_KEYS)
+    if key.startswith(("data.", "lora.", "train.")) and key not in (*_OPERATIONAL, *INPUT_KEYS, "data.subsets")
 )
 _DEFAULTS = Recipe.model_validate({"model": {"name": "-"}, "data": {"source": "-"}})
 
 
 def training_settings(recipe: Recipe) -> dict[str, Any]:
     """Only what differs from the defaults, so that a setting added by a later release changes no job's id."""
-    return {key: value_at(recipe, key) for key in TRAINING_KEYS if value_at(recipe, key) != value_at(_DEFAULTS, key)}
+    given = given_settings(recipe)
+    return {key: value_at(recipe, key) for key in _training_keys(recipe) if key in given}
+
+
+def given_settings(recipe: Recipe) -> list[str]:
+    return [key for key in setting_keys() if value_at(recipe, key) != value_at(_DEFAULTS, key)]
+
+
+def _training_keys(recipe: Recipe) -> tuple[str, ...]:
+    return (*TRAINING_KEYS, "train.validation_steps") if recipe.train.patience else TRAINING_KEYS
 
 
 def changed_settings(asked: Recipe, stored: Recipe, resolved: dict[str, Any]) -> list[str]:
     """Spelling out a default that the stored job resolved for itself is no change."""
     changes = []
-    for key in TRAINING_KEYS:
+    for key in _training_keys(stored):
         before, now = value_at(stored, key), value_at(asked, key)
         if now != before and now != resolved.get(key, before):
             changes.append(f"{key} was {resolved.get(key, before)!r}, now {'unset' if now is None else repr(now)}")

@@ -15,6 +15,10 @@ Count = Annotated[int, Field(ge=1, le=1_000_000_000)]
 Seconds = Annotated[float, Field(gt=0, le=1e9)]
 Positive = Annotated[float, Field(gt=0)]
 Fraction = Annotated[float, Field(ge=0, lt=1)]
+Repeats = Annotated[int, Field(ge=1, le=100_000)]
+Pixels = Annotated[int, Field(ge=16, le=8192)]
+Rank = Annotated[int, Field(ge=1, le=4096)]
+Timestep = Annotated[int, Field(ge=0, le=1000)]
 Auto = Literal["auto"]
 Role = Literal["system", "prompt", "input", "completion", "messages", "text"]
 
@@ -33,9 +37,25 @@ class Section(BaseModel):
 
 class Model(Section):
     name: Text
-    """Hub id, folder, `s3://` prefix, or the `s3://` or `http(s)://` address of an archive."""
+    """Hub id, folder, archive or single `.safetensors` file; local, `s3://` or `http(s)://`."""
     revision: Text | None = None
     """Hub branch, tag or commit. The first attempt pins the commit."""
+    config: Text | None = None
+    """For a single file: the hub id or folder with its configurations and tokenizers. Default: by its architecture."""
+    vae: Text | None = None
+    """Images: a VAE to use in place of the model's own, given as `name` is."""
+    text_encoder: Text | None = None
+    """Images: likewise the first text encoder, such as Flux's `clip_l`."""
+    text_encoder_2: Text | None = None
+    """Images: likewise the second, such as Flux's `t5xxl`."""
+
+
+class Subset(Section):
+    source: Text
+    repeats: Repeats | None = None
+    caption: Text | None = None
+    masks: Text | None = None
+    regularisation: bool = False
 
 
 class Data(Section):
@@ -43,8 +63,46 @@ class Data(Section):
     """Folder, archive or `.jsonl`/`.json`/`.csv`/`.tsv`/`.parquet` file; local, `s3://` or `http(s)://`."""
     caption: Text | None = None
     """Caption for images that have none of their own."""
-    resolution: Annotated[int, Field(ge=8, le=8192)] | None = None
-    """Images: each bucket's area is at most this squared. Default: the model's native size."""
+    repeats: Repeats | None = None
+    """Times that each sample of `source` is seen in an epoch. Default: from a `10_name` folder, else 1."""
+    subsets: Annotated[list[Subset], Field(max_length=1000)] = []
+    """More sources, each a `source` with its own `repeats`, `caption`, `masks` and `regularisation: true`."""
+    regularisation: Text | None = None
+    """Images of the general class, repeated to match the training images in number."""
+    regularisation_caption: Text | None = None
+    """Caption for those that have none of their own."""
+    masks: Text | None = None
+    """A source of masks named as the images of `source` are, white where the loss counts; or `alpha`."""
+    resolution: Pixels | Annotated[list[Pixels], Field(min_length=1, max_length=16)] | None = None
+    """Each bucket's area is at most this squared. A list trains every image at each. Default: the model's own."""
+    buckets: bool = True
+    """`false` crops every image to a square."""
+    bucket_step: Annotated[int, Field(ge=16, le=1024, multiple_of=16)] | None = None
+    """Bucket sides are multiples of this. Default: 64, or 16 under a resolution of 256."""
+    bucket_sides: tuple[Pixels, Pixels] | None = None
+    """The shortest and longest side. Default: any, up to an aspect of 4."""
+    upscale: bool = True
+    """`false` leaves a small image at its own size."""
+    flip: bool = False
+    """Mirror each image half of the time."""
+    trigger_word: Text | None = None
+    """Put first in every training caption that lacks it."""
+    caption_prefix: Text | None = None
+    """Put before every caption."""
+    caption_suffix: Text | None = None
+    """Put after every caption."""
+    shuffle_tags: bool = False
+    """Shuffle a caption's comma-separated tags at every step. The text encoders then stay loaded."""
+    keep_tags: Annotated[int, Field(ge=0)] = 0
+    """Leading tags that are neither shuffled nor dropped."""
+    tag_dropout: Fraction = 0.0
+    """Chance of dropping each other tag. The text encoders then stay loaded."""
+    caption_dropout: Fraction = 0.0
+    """Chance of training on an empty caption."""
+    caption_tokens: Annotated[int, Field(ge=1, le=1024)] | None = None
+    """Tokens read of a caption; CLIP reads them in pieces of 75. Default: 75 for CLIP, else 512."""
+    clip_skip: Annotated[int, Field(ge=1, le=12)] = 1
+    """Stable Diffusion 1 and 2: 2 reads CLIP's last layer but one, as in kohya."""
     max_length: Annotated[int, Field(ge=2, le=10_000_000)] = 1024
     """Text: tokens per row. Longer rows are cut, with a warning."""
     validation: Annotated[Fraction | Text | None, Field(union_mode="left_to_right")] = None
@@ -61,9 +119,20 @@ class Data(Section):
             raise ValueError("write a fraction under 1, such as 0.1, or the path of another source")
         return value or None
 
+    @property
+    def resolutions(self) -> list[int]:
+        return sorted(set(self.resolution)) if isinstance(self.resolution, list) else [*filter(None, [self.resolution])]
+
+    @property
+    def all_subsets(self) -> list[Subset]:
+        subsets = [Subset(source=self.source, repeats=self.repeats, caption=self.caption, masks=self.masks)]
+        if self.regularisation:
+            subsets.append(Subset(source=self.regularisation, caption=self.regularisation_caption, regularisation=True))
+        return [*subsets, *self.subsets]
+
 
 class Lora(Section):
-    rank: Annotated[int, Field(ge=1, le=4096)] = 16
+    rank: Rank = 16
     """Rank of each adapter pair."""
     alpha: Positive | None = None
     """The update is scaled by alpha / rank. Default: the rank."""
@@ -72,7 +141,13 @@ class Lora(Section):
     targets: Auto | Annotated[list[Text], Field(min_length=1)] = "auto"
     """Endings of layer names. `auto`: all linear layers but the head (text), all transformer-block layers (images)."""
     text_encoder: bool = False
-    """Only `false` is supported."""
+    """Also train the CLIP text encoders."""
+    conv_rank: Rank | None = None
+    """UNets: also train the resnets and samplers, their 3x3 convolutions at this rank."""
+    conv_alpha: Positive | None = None
+    """Alpha of those convolutions. Default: their rank."""
+    dora: bool = False
+    """Also learn each output's magnitude (DoRA)."""
     init_from: Text | None = None
     """A PEFT, diffusers or kohya adapter of the same rank to start from."""
 
@@ -82,13 +157,6 @@ class Lora(Section):
         if value == "all-linear":
             return "auto"
         return value.split(",") if isinstance(value, str) and value != "auto" else value
-
-    @field_validator("text_encoder")
-    @classmethod
-    def _denoiser_only(cls, value: bool) -> bool:
-        if value:
-            raise ValueError("training the text encoder is not supported")
-        return value
 
 
 class Train(Section):
@@ -101,13 +169,17 @@ class Train(Section):
     micro_batch_size: Auto | Count = "auto"
     """Samples per forward pass; gradients accumulate up to `batch_size`. Halved when memory runs out."""
     learning_rate: Annotated[float, Field(gt=0, le=1e12)] | None = None
-    """Peak rate. Default: by family."""
-    optimizer: Literal["adamw"] = "adamw"
-    """The optimiser."""
+    """Peak rate. Default: by family; 1 for Prodigy, which finds the rate itself."""
+    text_encoder_learning_rate: Positive | None = None
+    """Peak rate of `lora.text_encoder`. Default: the same."""
+    optimizer: Literal["adamw", "adamw8bit", "prodigy", "adafactor"] = "adamw"
+    """Adafactor runs at the given rate, not at a relative one."""
+    d_coef: Positive = 1.0
+    """Prodigy: scales the rate that it finds."""
     betas: tuple[Fraction, Fraction] = (0.9, 0.999)
-    """AdamW's betas."""
+    """AdamW's and Prodigy's betas."""
     weight_decay: Annotated[float, Field(ge=0)] = 0.01
-    """AdamW's weight decay."""
+    """Decoupled weight decay."""
     max_grad_norm: Annotated[float, Field(ge=0)] = 1.0
     """Gradients are clipped to this norm; 0 turns clipping off."""
     schedule: Literal["constant", "constant_with_warmup", "linear", "cosine", "cosine_with_restarts", "polynomial"] = (
@@ -122,6 +194,30 @@ class Train(Section):
     """Decides the initial adapter, sample order, noise and dropout."""
     precision: Literal["auto", "fp32", "bf16", "fp16"] = "auto"
     """Of the base model; the adapter is always fp32. `auto`: bf16 on CUDA (fp16 on older cards), else fp32."""
+    quantize: Literal["fp8", "4bit"] | None = None
+    """Keep the base model's linear layers in fp8 or NF4, to save memory."""
+    ema_decay: Fraction = 0.0
+    """Validate, sample and export a moving average of the adapter, with this decay."""
+    patience: Count | None = None
+    """Stop after this many validations in a row without a better loss, and export the best."""
+    prior_loss_weight: Annotated[float, Field(ge=0)] = 1.0
+    """Weight of the loss on regularisation images."""
+    noise_offset: Annotated[float, Field(ge=0, le=10)] = 0.0
+    """Adds noise that is even across each latent channel."""
+    timestep_range: tuple[Timestep, Timestep] = (0, 1000)
+    """The noise levels that are trained, from clean to pure noise."""
+    prediction: Literal["epsilon", "v_prediction"] | None = None
+    """UNets: what the model predicts. Default: what its files say."""
+    zero_terminal_snr: bool | None = None
+    """UNets: the last timestep is pure noise. Default: what the model's files say."""
+    min_snr_gamma: Positive | None = None
+    """UNets: Min-SNR loss weighting; 5 is usual."""
+    timestep_sampling: Literal["logit_normal", "uniform"] = "logit_normal"
+    """Flow models: how noise levels are drawn, before the shift."""
+    flow_shift: Positive | None = None
+    """Flow models: above 1 trains more on high noise. Default: the shift of the model's sampler at that size."""
+    guidance: Annotated[float, Field(ge=0)] = 1.0
+    """Flux dev: the guidance input during training."""
     gradient_checkpointing: bool = False
     """Recompute activations to save memory. Turned on by itself when one sample does not fit."""
     deterministic: bool = True
@@ -131,15 +227,19 @@ class Train(Section):
     processes: Auto | Annotated[int, Field(ge=1, le=1)] = "auto"
     """Only one process, on one device, is supported."""
 
-    @field_validator("optimizer", "schedule", "precision", mode="before")
+    @field_validator("optimizer", "schedule", "precision", "quantize", mode="before")
     @classmethod
     def _any_case(cls, value: Any) -> Any:
         return value.strip().lower() if isinstance(value, str) else value
 
     @model_validator(mode="after")
-    def _one_length(self) -> Self:
+    def _consistent(self) -> Self:
         if self.steps and self.epochs:
             raise ValueError("give steps or epochs, not both")
+        if self.timestep_range[0] >= self.timestep_range[1]:
+            raise ValueError("timestep_range must run from low to high")
+        if self.optimizer == "prodigy" and self.text_encoder_learning_rate not in (None, self.learning_rate or 1):
+            raise ValueError("Prodigy has one rate for all layers: leave text_encoder_learning_rate out")
         return self
 
 
@@ -150,6 +250,8 @@ class Checkpoint(Section):
     """Steps between checkpoints. Whichever interval ends first counts."""
     keep: Count = 3
     """Checkpoints kept in the store."""
+    snapshot_steps: Count | None = None
+    """Also export the adapter at this interval. Snapshots are never pruned."""
 
 
 class Webhook(Section):
@@ -212,6 +314,12 @@ class Samples(Section):
     """Text: length of each answer."""
     inference_steps: Annotated[int, Field(ge=1, le=1000)] = 25
     """Images: denoising steps."""
+    negative_prompt: Annotated[str, Field(max_length=100_000)] = ""
+    """Images: what to steer away from."""
+    guidance: Annotated[float, Field(ge=0)] | None = None
+    """Images: guidance scale. Default: by family."""
+    size: tuple[Pixels, Pixels] | None = None
+    """Images: width and height. Default: a square of the training resolution."""
 
 
 class Recipe(Section):
@@ -243,6 +351,16 @@ class Recipe(Section):
         raw = {key: value for key, value in raw.items() if value is not None or key not in cls.model_fields}
         # A dump has no `variables`, so text that was filled in is never filled again.
         return fill_variables(raw) if isinstance(raw.get("variables"), dict) else raw
+
+    @model_validator(mode="after")
+    def _consistent(self) -> Self:
+        if self.train.patience and not self.data.validation:
+            raise ValueError("train.patience needs data.validation")
+        if self.train.text_encoder_learning_rate and not self.lora.text_encoder:
+            raise ValueError("train.text_encoder_learning_rate needs lora.text_encoder: true")
+        if self.train.quantize and self.lora.dora:
+            raise ValueError("lora.dora cannot be used with train.quantize")
+        return self
 
     @field_validator("job_id")
     @classmethod

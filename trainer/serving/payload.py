@@ -18,7 +18,7 @@ from trainer.files import digest
 from trainer.job.queue import Ticket
 from trainer.recipe.ids import check_job_id, derive_job_id
 from trainer.recipe.load import amend, apply_overrides, check_size, parse_recipe, read_settings
-from trainer.recipe.paths import INPUT_KEYS, anchor_paths, is_remote, value_at, with_values
+from trainer.recipe.paths import MODEL_KEYS, anchor_paths, inputs_of, is_remote, value_at, with_values
 from trainer.recipe.rules import training_settings
 from trainer.recipe.schema import Recipe
 from trainer.recipe.variables import variable_names
@@ -26,7 +26,6 @@ from trainer.redact import is_http, unsigned
 from trainer.store import store_location
 
 UPLOADS = "uploads"
-_LOCATIONS = (*INPUT_KEYS, "store", "output", "webhook.url")
 _BLANK = Recipe.model_validate({"model": {"name": "-"}, "data": {"source": "-"}})
 
 Milliseconds = Annotated[int, Field(ge=1000, le=10**12)]
@@ -97,7 +96,7 @@ def make_ticket(body: Body, terms: Terms, default_id: str | None = None) -> Tick
     recipe = amend(recipe, changes)
 
     by_id = recipe.model == _BLANK.model and "model" not in given
-    for key in ("webhook.url",) if by_id else _LOCATIONS:
+    for key in ("webhook.url",) if by_id else _location_keys(recipe):
         _check_location(key, value_at(recipe, key), terms.guard.granting(grants), terms.store)
     if by_id:
         keys = {*changes, *_limits(given)}
@@ -106,6 +105,10 @@ def make_ticket(body: Body, terms: Terms, default_id: str | None = None) -> Tick
     job_id = recipe.job_id or _checked_id(default_id or _derive_id(recipe))
     settled = with_values(recipe, {"job_id": job_id, "store": terms.store})
     return Ticket(job_id, settled.model_dump(mode="json"), [], grants, now, expires_at)
+
+
+def _location_keys(recipe: Recipe) -> list[str]:
+    return [*inputs_of(recipe), "store", "output", "webhook.url"]
 
 
 def _fill_task(given: dict[str, Any], folder: Path | None) -> tuple[Recipe, list[str]]:
@@ -135,9 +138,10 @@ def _limits(given: dict[str, Any]) -> dict[str, Any]:
 
 def _operators_part(raw: dict[str, Any], recipe: Recipe, folder: Path, supplied: set[str]) -> Iterator[str]:
     """What a task's own text names is allowed: all of a location, or the folder or server ahead of its variables."""
-    for key in _LOCATIONS:
-        section, _, name = key.partition(".")
-        template = (raw.get(section) or {}).get(name) if name else raw.get(section)
+    for key in _location_keys(recipe):
+        template: Any = raw
+        for name in key.split("."):
+            template = template[int(name)] if name.isdigit() else (template or {}).get(name)
         if not isinstance(template, str) or not isinstance(location := value_at(recipe, key), str):
             continue
         if not variable_names(template) & supplied:
@@ -151,7 +155,7 @@ def _operators_part(raw: dict[str, Any], recipe: Recipe, folder: Path, supplied:
 
 
 def _check_location(key: str, location: Any, guard: Guard, store: str) -> None:
-    if not isinstance(location, str) or (key == "model.name" and is_hub_id(location)):
+    if not isinstance(location, str) or (key in MODEL_KEYS and is_hub_id(location)):
         return
     try:
         if key == "store":
@@ -181,8 +185,8 @@ def _is_shared_through_store(location: str, store: str) -> bool:
 
 def _derive_id(recipe: Recipe) -> str:
     """From the request, since the data has not been read yet. The same request is the same job."""
-    sources = [value_at(recipe, key) for key in INPUT_KEYS]
-    fingerprint = digest([sources, recipe.model.revision, training_settings(recipe)])
+    sources = recipe.model_dump(mode="json", include={"model", "data"}, exclude_defaults=True)
+    fingerprint = digest([sources, recipe.lora.init_from, training_settings(recipe)])
     return derive_job_id(unsigned(recipe.model.name), fingerprint)
 
 

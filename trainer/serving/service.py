@@ -17,7 +17,7 @@ from trainer.job.inputs import load_inputs
 from trainer.job.layout import Job
 from trainer.job.queue import Ticket, clear_drops, read_drop, read_ticket
 from trainer.job.status import FIELDS, read_status
-from trainer.recipe.paths import INPUT_KEYS, value_at
+from trainer.recipe.paths import inputs_of
 from trainer.recipe.rules import changed_settings
 from trainer.recipe.schema import Recipe
 from trainer.redact import unsigned
@@ -160,5 +160,6 @@ def _settled_recipe(job: Job, waiting: Ticket | None) -> Recipe | None:
     return stored.recipe if stored and stored.frozen and not (ending and ending.outcome == "invalid") else None
 
 
-def _sources(recipe: Recipe) -> list[str]:
-    return [unsigned(str(value_at(recipe, key))) for key in INPUT_KEYS]
+def _sources(recipe: Recipe) -> list[object]:
+    subsets = [(subset.repeats, subset.caption, subset.regularisation) for subset in recipe.data.subsets]
+    return [{key: unsigned(location) for key, location in inputs_of(recipe).items()}, subsets]

@@ -8,19 +8,21 @@ from trainer.data.models import is_hub_id
 from trainer.data.walk import list_files
 from trainer.files import sha256_file
 from trainer.host.scratch import run_folder, workdir
-from trainer.recipe.paths import INPUT_KEYS, is_remote, value_at, with_values
+from trainer.recipe.paths import inputs_of, is_remote, with_values
 from trainer.recipe.schema import Recipe
 from trainer.store.base import Store
 
 
 def upload_inputs(recipe: Recipe, store: Store) -> Recipe:
     """Each is stored under its hash, so sending a job again uploads nothing."""
-    own_folders = [Path(path) for path in (store.location, recipe.output, workdir()) if path]
+    # Each input is packed without the others that lie inside it.
+    own_folders = [
+        Path(path) for path in (store.location, recipe.output, workdir(), *inputs_of(recipe).values()) if path
+    ]
     uploaded = {}
     with run_folder() as folder:
-        for key in INPUT_KEYS:
-            location = value_at(recipe, key)
-            if not isinstance(location, str) or is_remote(location) or is_hub_id(location):
+        for key, location in inputs_of(recipe).items():
+            if is_remote(location) or is_hub_id(location):
                 continue
             path = Path(location)
             if not path.exists():  # it may be a path on the worker, such as a network volume's

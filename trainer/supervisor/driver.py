@@ -13,7 +13,7 @@ from trainer.job.checkpoints import Ref
 from trainer.job.claim import check_owner
 from trainer.job.frozen import Frozen
 from trainer.protocol import Message
-from trainer.recipe.paths import is_remote
+from trainer.recipe.paths import MODEL_KEYS, inputs_of, is_remote
 from trainer.supervisor.context import Context
 from trainer.supervisor.gate import Gate
 from trainer.supervisor.process import WorkerProcess
@@ -63,7 +63,8 @@ class Driver:
         else:
             context.enter("upload", on_store=True)
             intake.register(self._job, context.claim.attempt, context.uploaded)
-            if not is_remote(self._run.recipe.model.name):  # before the gate, so that a refused job resumes by id
+            # Before the gate, so that a refused job resumes by id; but no weights are downloaded ahead of it.
+            if not any(is_remote(inputs_of(self._run.recipe).get(key, "")) for key in MODEL_KEYS):
                 self._freeze()
 
         context.enter("start", on_store=True)
@@ -77,12 +78,10 @@ class Driver:
 
         self._freeze()
         context.enter("download")
-        model, frozen = materials.read_model(context.downloaded, self._frozen), self._frozen
-        if model.identity != frozen.model:
-            raise JobError("job_conflict", f"The files of {model.name} have changed since the job began")
+        spec = intake.worker_spec(self._job.id, self._cache, self._folder, context.downloaded)
         context.enter("load")
-        self._worker.channel.send("load", spec=intake.worker_spec(self._job.id, model, self._cache, self._folder))
-        for warning in intake.warnings(frozen.total_steps):
+        self._worker.channel.send("load", spec=spec)
+        for warning in intake.warnings(self._frozen.total_steps):
             context.warn("input", warning)
         self._expect("loaded")
 
@@ -189,7 +188,9 @@ class Driver:
             case "sample" if "text" in message:
                 context.emit("sample", step=message["step"], prompt=message["prompt"], text=message["text"])
             case "sample":
-                self.uploads.add(lambda: self._save_sample(message))
+                self.uploads.add(lambda: self._save_sample(message), ahead=True)
+            case "snapshot":
+                self.uploads.add(lambda: self._save_snapshot(message), ahead=True)
             case "warning":
                 context.warn(message["code"], message["message"])
             case "bench":
@@ -243,6 +244,12 @@ class Driver:
         stored = self._publish("samples", Path(message["path"]))
         self._context.emit("sample", step=message["step"], prompt=message["prompt"], **stored)
 
+    def _save_snapshot(self, message: Message) -> None:
+        stored = [self._publish(f"snapshots/{message['step']:09d}", Path(name)) for name in message["files"]]
+        self._context.emit("snapshot", step=message["step"], artifacts=stored)
+
     def _publish(self, folder: str, path: Path) -> dict[str, Any]:
         key = self._job.key(folder, self._context.claim.attempt, path.name)
-        return blobs.publish(self._job, key, path, self._context.uploaded)
+        stored = blobs.publish(self._job, key, path, self._context.uploaded)
+        path.unlink()
+        return stored

@@ -14,6 +14,7 @@ from trainer.recipe.schema import Host
 from trainer.store.base import Store
 from trainer.supervisor.pace import Pace
 
+MOST_LOOKS = 5
 WATCH_AFTER_SECONDS = 10.0
 _TOLERABLE = ("host_slow", "host_quarantined")
 
@@ -29,11 +30,14 @@ def ruling(error: JobError, wanted: Host, refusals: int, can_run: bool = True) -
 
 
 def assess(measure: Callable[[], Report], wanted: Host, ledger: Ledger) -> tuple[Report, Verdict, Fleet]:
-    """A bad result is measured again, since one slow second does not make a slow host."""
+    """A bad result is measured again, since a few slow seconds do not make a slow host."""
     report, fleet = measure(), Fleet()
     with suppress(JobError):  # the ledger is advice: training does not depend on it
         fleet = ledger.fleet(report, identity(report.gpu_uuid))
-    if judge(report, wanted, fleet).grade != "pass" and report.correct and not lacks_device(report, wanted):
+    for looks in range(1, MOST_LOOKS):
+        grade = judge(report, wanted, fleet).grade
+        if grade == "pass" or not report.correct or lacks_device(report, wanted) or (looks > 1 and grade != "slow"):
+            break
         report = measure()
     return report, judge(report, wanted, fleet), fleet
 

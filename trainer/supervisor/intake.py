@@ -6,7 +6,7 @@ from typing import Any
 
 from trainer.data.adapters import WEIGHTS
 from trainer.data.guard import Guard
-from trainer.data.models import BaseModel, is_hub_id
+from trainer.data.models import is_hub_id
 from trainer.errors import JobError, listing
 from trainer.families.catalog import FAMILIES
 from trainer.files import OnBytes, digest
@@ -16,7 +16,7 @@ from trainer.job.inputs import Stored, load_inputs, recall_name, remember_name, 
 from trainer.job.layout import Job
 from trainer.job.records import AttemptId
 from trainer.recipe.ids import derive_job_id
-from trainer.recipe.paths import INPUT_KEYS, is_remote, value_at, with_values
+from trainer.recipe.paths import MODEL_KEYS, inputs_of, is_remote, with_values
 from trainer.recipe.rules import changed_settings, training_settings
 from trainer.recipe.schema import Recipe
 from trainer.redact import unsigned
@@ -60,7 +60,7 @@ class Intake:
         save_inputs(job, attempt, with_values(self.recipe, {"job_id": job.id}), frozen)
         self.frozen = frozen
 
-    def worker_spec(self, job_id: str, model: BaseModel, cache: Path, out: Path) -> dict[str, Any]:
+    def worker_spec(self, job_id: str, cache: Path, out: Path, on_bytes: OnBytes) -> dict[str, Any]:
         """All that the worker needs, as local paths and settled values."""
         assert self.frozen and self.materials.dataset
         values = self.frozen.resolved | _locations(self.recipe) | {"webhook.url": None}
@@ -70,8 +70,7 @@ class Intake:
             "job_id": job_id,
             "recipe": with_values(self.recipe, values).model_dump(mode="json"),
             "family": FAMILIES[self.frozen.family].implementation,
-            "model_folder": model.folder and str(model.folder),
-            "revision": None if model.folder else model.identity,
+            **self.materials.places(self.frozen, on_bytes),
             "dataset": str(self.materials.dataset.folder),
             "init": self.frozen.init and str(self.materials.init_folder / WEIGHTS),
             "cache": str(cache),
@@ -89,17 +88,20 @@ class Intake:
         try:
             content = [self.materials.read_data(on_bytes).digest, self.materials.read_init(on_bytes)]
             # A local model counts by its content, so that the id is the same wherever the folder lies.
-            local = not is_remote(name) and not is_hub_id(name)
-            model = self.materials.read_model(on_bytes).identity if local else unsigned(name)
+            models = {key: place for key, place in _locations(self.recipe).items() if key in MODEL_KEYS}
+            local = [key for key, place in models.items() if not is_remote(place) and not is_hub_id(place)]
+            models |= {key: self.materials.read_model(on_bytes, key=key).identity for key in local}
         except JobError as error:
             if error.code in _GONE and (known := recall_name(self._store, self._name())):
                 return known
             raise
-        fingerprint = digest([model, self.recipe.model.revision, content, training_settings(self.recipe)])
-        return derive_job_id("local" if local else unsigned(name), fingerprint)
+        fingerprint = digest([models, self.recipe.model.revision, content, training_settings(self.recipe)])
+        return derive_job_id("local" if "model.name" in local else unsigned(name), fingerprint)
 
     def _name(self) -> str:
-        return digest([_locations(self.recipe), self.recipe.model.revision, training_settings(self.recipe)])[:32]
+        return digest(
+            [_locations(self.recipe), _shape(self.recipe), self.recipe.model.revision, training_settings(self.recipe)]
+        )[:32]
 
     def _compare(self, job: Job, stored: Stored | None, on_bytes: OnBytes) -> None:
         if not stored or not (frozen := stored.frozen):
@@ -107,8 +109,8 @@ class Intake:
         self._seen = frozen
         before, now = _locations(stored.recipe), _locations(self.recipe)
 
-        def differs(keys: tuple[str, ...], check: Callable[[], list[str]]) -> list[str]:
-            moved = any(before.get(key) != now.get(key) for key in keys)
+        def differs(start: str, check: Callable[[], list[str]], edited: bool = False) -> list[str]:
+            moved = edited or any(before.get(key) != now.get(key) for key in before | now if key.startswith(start))
             try:
                 return check() if moved or not self.by_id else []
             except JobError as error:
@@ -121,9 +123,12 @@ class Intake:
             return ["lora.init_from is another adapter"] * (self.materials.read_init(on_bytes) != frozen.init)
 
         changes = changed_settings(self.recipe, stored.recipe, frozen.resolved)
-        changes += differs(("data.source", "data.validation"), lambda: self._data_changes(frozen, on_bytes))
-        changes += differs(("lora.init_from",), init_changes)
-        changes += self._model_changes(job, stored.recipe, frozen, on_bytes)
+        changes += differs(
+            "data.", lambda: self._data_changes(frozen, on_bytes), _shape(stored.recipe) != _shape(self.recipe)
+        )
+        changes += differs("lora.", init_changes)
+        for key in MODEL_KEYS:
+            changes += self._model_changes(key, job, stored.recipe, frozen, on_bytes)
         if not changes:
             self.frozen = frozen
         elif not _never_trained(job):
@@ -135,24 +140,29 @@ class Intake:
             return []
         return staged.dataset.changes_since(self.materials.stored_dataset(frozen, on_bytes))
 
-    def _model_changes(self, job: Job, stored: Recipe, frozen: Frozen, on_bytes: OnBytes) -> list[str]:
-        before, now = stored.model, self.recipe.model
-        same_place = unsigned(now.name) == unsigned(before.name)
-        if is_hub_id(now.name):
-            if same_place and now.revision not in (before.revision, frozen.model):
-                return [f"model.revision was {before.revision or frozen.model}, now {now.revision}"]
-            same = same_place
-        elif same_place and (is_remote(now.name) or (not Path(now.name).exists() and job.control().succeeded)):
+    def _model_changes(self, key: str, job: Job, stored: Recipe, frozen: Frozen, on_bytes: OnBytes) -> list[str]:
+        before, now = (_locations(recipe).get(key, frozen.resolved.get(key)) for recipe in (stored, self.recipe))
+        revision = self.recipe.model.revision
+        if not (before and now) or is_hub_id(now):
+            if key == "model.name" and now == before and revision not in (stored.model.revision, frozen.model):
+                return [f"model.revision was {stored.model.revision or frozen.model}, now {revision}"]
+            same = now == before
+        elif now == before and (is_remote(now) or (not Path(now).exists() and job.control().succeeded)):
             same = True  # a remote model is checked once it has been downloaded
         else:
-            same = self.materials.read_model(on_bytes).identity == frozen.model
-        if same:
-            return []
-        return ["the files of model.name changed" if same_place else f"model.name was {before.name}, now {now.name}"]
+            same = self.materials.read_model(on_bytes, key=key).identity == frozen.models[key]
+        return [] if same else [f"the files of {key} changed" if now == before else f"{key} was {before}, now {now}"]
 
 
 def _locations(recipe: Recipe) -> dict[str, str]:
-    return {key: unsigned(value) for key in INPUT_KEYS if isinstance(value := value_at(recipe, key), str)}
+    return {key: unsigned(location) for key, location in inputs_of(recipe).items()}
+
+
+def _shape(recipe: Recipe) -> list[object]:
+    """The settings that decide the frozen dataset and are no training settings of their own."""
+    data = recipe.data
+    held_out = data.validation if isinstance(data.validation, float) else None
+    return [held_out, [(s.repeats, s.caption, s.regularisation, s.masks == "alpha") for s in data.all_subsets]]
 
 
 def _never_trained(job: Job) -> bool:

@@ -2,7 +2,9 @@
 
 import shutil
 from contextlib import suppress
+from importlib.util import find_spec
 from pathlib import Path
+from typing import Any
 
 from trainer.data import adapters
 from trainer.data.archives import unpack
@@ -10,13 +12,14 @@ from trainer.data.frozen import Dataset
 from trainer.data.guard import Guard
 from trainer.data.models import BaseModel, find_model, is_hub_id
 from trainer.data.order import steps_per_epoch
+from trainer.data.single_file import components_in, tensor_names, usual_config
 from trainer.data.staging import Staged, stage_dataset
 from trainer.errors import JobError
-from trainer.families.catalog import FAMILIES, detect_family
+from trainer.families.catalog import check_settings, detect_family, family_defaults
 from trainer.files import OnBytes
 from trainer.host.scratch import workdir
 from trainer.job.frozen import Frozen, dataset_key, init_key
-from trainer.recipe.paths import value_at
+from trainer.recipe.paths import MODEL_KEYS, value_at
 from trainer.recipe.rules import training_settings
 from trainer.recipe.schema import Recipe
 from trainer.store.base import NotFound, Store
@@ -30,7 +33,7 @@ class Materials:
         self.init_folder = folder / "init"
         self.staged: Staged | None = None
         self.init: str | None = None
-        self.model: BaseModel | None = None
+        self.models: dict[str, BaseModel] = {}
         self.dataset: Dataset | None = None
 
     def read_data(self, on_bytes: OnBytes) -> Staged:
@@ -46,34 +49,62 @@ class Materials:
         lora = self._recipe.lora
         if lora.init_from and self.init is None:
             self.init = adapters.stage_adapter(
-                lora.init_from, lora.rank, self._folder / "source", self.init_folder, on_bytes, self._guard
+                lora.init_from, lora, self._folder / "source", self.init_folder, on_bytes, self._guard
             )
         return self.init
 
-    def read_model(self, on_bytes: OnBytes, frozen: Frozen | None = None) -> BaseModel:
-        name = self._recipe.model.name
-        if self.model is None and frozen and is_hub_id(name):
-            return BaseModel(name, frozen.model, None)
-        if self.model is None:
-            known, scratch = frozen.model if frozen else None, self._folder / "model"
-            self.model = find_model(
-                name, self._recipe.model.revision, scratch, workdir() / "models", known, on_bytes, self._guard
-            )
-        return self.model
+    def read_model(self, on_bytes: OnBytes, frozen: Frozen | None = None, key: str = "model.name") -> BaseModel:
+        if key not in self.models:
+            name = value_at(self._recipe, key) or (frozen.resolved[key] if frozen else self._usual_config())
+            known = frozen.models.get(key) if frozen else None
+            if known and is_hub_id(name):
+                return BaseModel(name, known, None)
+            revision, cache = self._recipe.model.revision if key == "model.name" else None, workdir() / "models"
+            self.models[key] = find_model(name, revision, self._folder / key, cache, known, on_bytes, self._guard)
+        return self.models[key]
 
     def describe(self, on_bytes: OnBytes) -> Frozen:
         """Read everything, and settle what the recipe left open."""
         recipe, staged, init = self._recipe, self.read_data(on_bytes), self.read_init(on_bytes)
+        _check_extras(recipe)
         model = self.read_model(on_bytes)
-        family = detect_family(model, staged.kind)
-        defaults = {"lora.alpha": float(recipe.lora.rank), **FAMILIES[family].defaults(model, staged.samples)}
+        if recipe.model.config and not model.file:
+            raise JobError("recipe_invalid", "model.config is for a model that is a single file")
+        keys = [key for key in MODEL_KEYS[1:] if value_at(recipe, key) or (key == "model.config" and model.file)]
+        parts = {key: self.read_model(on_bytes, key=key) for key in keys}
+        layout = parts.get("model.config", model)
+        check_settings(family := detect_family(layout, staged.kind), recipe)
+
+        marks = tensor_names(model.file, model.name) if model.file else ()
+        defaults = {"lora.alpha": float(recipe.lora.rank), **family_defaults(family, layout, staged.samples, marks)}
+        defaults |= {"model.config": layout.name} if model.file else {}
+        defaults |= {"train.learning_rate": 1.0} if recipe.train.optimizer == "prodigy" else {}
         if recipe.train.steps or recipe.train.epochs:
             defaults = {key: value for key, value in defaults.items() if key not in ("train.steps", "train.epochs")}
         resolved = {key: value for key, value in defaults.items() if value_at(recipe, key) is None}
         steps, epochs = (resolved.get(key, value_at(recipe, key)) for key in ("train.steps", "train.epochs"))
         total = steps or epochs * steps_per_epoch(staged.samples, recipe.train.batch_size)
-        settings = training_settings(recipe)
-        return Frozen(family, model.identity, staged.digest, init, settings, resolved, staged.samples, total)
+        settings, identities = training_settings(recipe), {key: part.identity for key, part in parts.items()}
+        return Frozen(
+            family, model.identity, staged.digest, init, settings, resolved, staged.samples, total, identities
+        )
+
+    def places(self, frozen: Frozen, on_bytes: OnBytes) -> dict[str, Any]:
+        """Where the worker finds the model, and each component whose weights are elsewhere."""
+        models = {key: self.read_model(on_bytes, frozen, key) for key in frozen.models}
+        for key, model in models.items():
+            if model.identity != frozen.models[key]:
+                raise JobError("job_conflict", f"The files of {model.name} have changed since the job began")
+        main = models.pop("model.name")
+        weights = dict.fromkeys(components_in(tensor_names(main.file, main.name)), main.place) if main.file else {}
+        layout = models.pop("model.config", main)
+        weights |= {key.removeprefix("model."): model.place for key, model in models.items()}
+        return {"model": layout.place, "weights": weights}
+
+    def _usual_config(self) -> str:
+        model = self.models["model.name"]
+        assert model.file
+        return usual_config(tensor_names(model.file, model.name), model.name)
 
     def upload(self, frozen: Frozen, on_bytes: OnBytes) -> None:
         if not self._is_stored(frozen.dataset):
@@ -117,3 +148,10 @@ class Materials:
 
     def _is_stored(self, digest: str) -> bool:
         return bool(self._store.list(dataset_key(digest)))
+
+
+def _check_extras(recipe: Recipe) -> None:
+    needed = {"adamw8bit": "bitsandbytes", "4bit": "bitsandbytes", "prodigy": "prodigyopt"}
+    for choice in (recipe.train.optimizer, recipe.train.quantize or ""):
+        if choice in needed and not find_spec(needed[choice]):
+            raise JobError("setup_invalid", f"{choice} needs {needed[choice]}: install train-lora's `optimizers` extra")

@@ -1,12 +1,11 @@
 """What `train-lora check` reports: the job that a recipe would run."""
 
-from collections import Counter
 from typing import Any
 
-from trainer.data.buckets import nearest_bucket
-from trainer.data.images import upright_size
 from trainer.data.order import steps_per_epoch
+from trainer.data.pictures import count_buckets
 from trainer.files import ignore
+from trainer.recipe.paths import with_values
 from trainer.store.base import Store
 from trainer.supervisor.intake import Intake
 
@@ -26,11 +25,7 @@ def describe_plan(job_id: str, intake: Intake, store: Store) -> dict[str, Any]:
     if staged := intake.materials.staged:
         plan["validation_samples"] = staged.validation_samples
     if staged and staged.kind == "images":
-        resolution = recipe.data.resolution or frozen.resolved["data.resolution"]
-        buckets = Counter[str]()
-        for sample in staged.dataset.read("train"):
-            width, height = nearest_bucket(upright_size(staged.dataset.image(sample.content["image"])), resolution)
-            buckets[f"{width}x{height}"] += sample.content["repeats"]
+        buckets = count_buckets(staged.dataset, with_values(recipe, frozen.resolved).data)
         plan |= {
             "buckets": dict(buckets),
             "captions": dict(staged.findings.captions),

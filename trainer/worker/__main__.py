@@ -2,7 +2,6 @@
 
 import ctypes
 import faulthandler
-import gc
 import os
 import signal
 import socket
@@ -13,6 +12,7 @@ from contextlib import suppress
 from trainer.host.cpu import offered_cores, thread_count
 from trainer.protocol import Channel
 from trainer.worker.faults import classify
+from trainer.worker.imports import import_quickly
 from trainer.worker.link import Link, Stopped
 
 PR_SET_PDEATHSIG = 1
@@ -33,12 +33,7 @@ def main() -> None:
     cores = offered_cores()
     _configure(thread_count(cores))
     try:
-        gc.disable()  # imports make a million objects that all live on, and collecting them takes seconds
-        from trainer.worker.commands import serve
-
-        gc.freeze()
-        gc.enable()
-        serve(link, cores)
+        import_quickly("trainer.worker.commands").serve(link, cores)
     except Stopped:
         link.send("stopped")
     except BaseException as error:

@@ -1,19 +1,20 @@
 """Encoded samples, kept on disk in shards and read one at a time."""
 
 import json
+from collections.abc import Callable
 from itertools import count, islice
 from pathlib import Path
 from typing import NamedTuple
 
 from safetensors import safe_open
-from safetensors.torch import save_file
+from safetensors.torch import load_file, save_file
 from torch import Tensor
 
 from trainer.data.findings import Findings, Sample, naming
 from trainer.data.frozen import Dataset
 from trainer.errors import JobError
 from trainer.families.base import BadSample, Family, Shape
-from trainer.files import replacing
+from trainer.files import digest, replacing
 from trainer.worker.link import Link
 
 _TICKS_PER_SHARD = 64
@@ -34,7 +35,7 @@ def cache_split(family: Family, dataset: Dataset, split: str, folder: Path, link
     """Encode what `folder` does not hold yet. Returns the usable samples, training ones as often as they repeat."""
     items: list[Item] = []
     findings, cut, empty = Findings(), list[str](), list[str]()
-    samples = dataset.read(split)
+    samples, known_parts = dataset.read(split), dict[tuple[str, ...], tuple[str, ...]]()
     for number in count():
         if not (batch := list(islice(samples, family.shard_size))):
             break
@@ -45,8 +46,8 @@ def cache_split(family: Family, dataset: Dataset, split: str, folder: Path, link
             continue
         with safe_open(shard, "pt") as file:
             index = json.loads(file.metadata()["index"])
-        parts = tuple(index["parts"])
-        for position, (sample, fields) in enumerate(zip(batch, index["shapes"], strict=True)):
+        for position, (sample, (names, fields)) in enumerate(zip(batch, index, strict=True)):
+            parts = known_parts.setdefault(tuple(names), tuple(names))
             shape = Shape(*fields)
             if shape.weight:
                 repeats = sample.content.get("repeats", 1) if split == "train" else 1
@@ -79,7 +80,17 @@ def _encode_shard(
     if findings.problems:
         return
     tensors = {f"{at}.{part}": tensor for at, item in enumerate(encoded) for part, tensor in item.tensors.items()}
-    index = {"parts": list(encoded[0].tensors), "shapes": [item.shape for item in encoded]}
+    _write(shard, tensors, {"index": json.dumps([(list(item.tensors), item.shape) for item in encoded])}, link)
+
+
+def remember(folder: Path, link: Link, name: str, make: Callable[[], dict[str, Tensor]]) -> dict[str, Tensor]:
+    if not (shard := folder / f"extra-{digest(name)[:16]}.safetensors").exists():
+        _write(shard, make(), None, link)
+        link.safe_point(warming=True)
+    return {key: tensor.clone() for key, tensor in load_file(shard).items()}
+
+
+def _write(shard: Path, tensors: dict[str, Tensor], metadata: dict[str, str] | None, link: Link) -> None:
     with replacing(shard) as partial:
-        save_file(tensors, partial, {"index": json.dumps(index)})
+        save_file(tensors, partial, metadata)
     link.send("shard", path=str(shard))

@@ -1,15 +1,20 @@
 """Carries out the supervisor's commands: `bench`, then `load`, then `train`."""
 
+import queue
 from dataclasses import asdict
 
+from trainer.protocol import Message
 from trainer.worker.bench import benchmark
 from trainer.worker.device import choose_device
+from trainer.worker.imports import import_quickly
 from trainer.worker.link import Link
-from trainer.worker.session import Session
+
+IDLE_SECONDS = 1.0
+_SESSION = "trainer.worker.session"
 
 
 def serve(link: Link, cores: int) -> None:
-    while (command := link.commands.get())["kind"] == "bench":
+    while (command := _next_command(link))["kind"] == "bench":
         device = choose_device(command["device"], command["precision"])
         link.send("bench", report=asdict(benchmark(device, cores, command["scratch"])))
 
@@ -18,8 +23,17 @@ def serve(link: Link, cores: int) -> None:
             link.tick(warming=True)
             link.send("bench", report=asdict(benchmark(device, cores, link.commands.get()["scratch"])))
 
-    session = Session(command["spec"], device, link)
+    session = import_quickly(_SESSION).Session(command["spec"], device, link)
     link.send("loaded")
     command = link.commands.get()
     session.train(command["checkpoint"], between_steps, command["wary"])
     link.send("done", files=[str(path) for path in session.export()])
+
+
+def _next_command(link: Link) -> Message:
+    """The model libraries wait for the host's verdict, unless there is nothing else to do."""
+    try:
+        return link.commands.get(timeout=IDLE_SECONDS)
+    except queue.Empty:
+        import_quickly(_SESSION)
+        return link.commands.get()

@@ -1,6 +1,7 @@
 """Downloads a hub model's weights. It runs in the worker so that a download that hangs can be killed."""
 
 import os
+from collections.abc import Callable, Collection, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -10,8 +11,24 @@ from tqdm import tqdm
 from trainer.errors import JobError, describe, is_disk_full
 from trainer.worker.link import Link
 
+Place = Mapping[str, str]  # a local `path`, or a hub `name` and `commit`
 
-def download_model(name: str, commit: str, patterns: list[str], link: Link) -> Path:
+_COMPONENT_FILES = ["*.json", "model*.safetensors", "diffusion_pytorch_model.safetensors"]
+
+
+def gather_model(
+    model: Place, weights: Mapping[str, Place], patterns: Callable[[Collection[str]], list[str]], link: Link
+) -> tuple[Path, dict[str, Path]]:
+    """The model's folder, and the place of each component that comes from elsewhere."""
+
+    def find(place: Place, wanted: list[str]) -> Path:
+        return Path(place["path"]) if "path" in place else _download(place["name"], place["commit"], wanted, link)
+
+    return find(model, patterns(weights)), {name: find(place, _COMPONENT_FILES) for name, place in weights.items()}
+
+
+def _download(name: str, commit: str, patterns: list[str], link: Link) -> Path:
+    link.phase("download")
     bars: list[Any] = []
 
     class Reporting(tqdm):

@@ -39,11 +39,11 @@ class Link:
         """Report progress. `warming` announces work, such as a new shape, that may take unusually long."""
         self.send("tick", warming=warming)
 
-    def safe_point(self) -> None:
+    def safe_point(self, warming: bool = False) -> None:
         """Report progress at a point where the worker may also stop."""
         if self.stop.is_set():
             raise Stopped
-        self.tick()
+        self.tick(warming)
 
     def warn(self, code: str, message: str) -> None:
         self.send("warning", code=code, message=message)

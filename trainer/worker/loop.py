@@ -10,14 +10,15 @@ from trainer.worker.stepper import Stepper
 
 
 class Observer(NamedTuple):
-    """Looks at the model before the first step, after the last and at an interval, and changes nothing."""
+    """Looks at the model, or at its EMA, at an interval and at both ends of the job. It changes no weights."""
 
     phase: str
     every_steps: int | None
     observe: Callable[[int], None]
+    at_ends: bool = True
 
-    def is_due(self, step: int, total_steps: int) -> bool:
-        return step in (0, total_steps) or bool(self.every_steps and step % self.every_steps == 0)
+    def is_due(self, step: int, is_last: bool) -> bool:
+        return self.at_ends if is_last or not step else bool(self.every_steps and step % self.every_steps == 0)
 
 
 def train(
@@ -29,22 +30,26 @@ def train(
     between_steps: Callable[[], None],
     link: Link,
 ) -> None:
+    def is_last() -> bool:
+        return state.step == total_steps or state.has_stopped_improving
+
     link.phase("train")
     try:
         while True:
             for observer in observers:
-                if observer.is_due(state.step, total_steps):
+                if observer.is_due(state.step, is_last()):
                     saver.save(state)  # first, so that nothing is lost if the observer takes the process down
                     link.phase(observer.phase)
-                    observer.observe(state.step)
+                    with state.wearing(state.ema):
+                        observer.observe(state.step)
                     link.phase("train")
-            if state.step == total_steps:
+            if is_last():
                 break
             between_steps()
             if link.stop.is_set():
                 raise Stopped
             link.send("step", **stepper.step(total_steps))
-            if saver.is_due(state.step) and not state.bad_steps:
+            if saver.is_due(state.step) and not state.counters.bad_steps:
                 saver.save(state)
     except Stopped:
         saver.save(state)

@@ -2,7 +2,7 @@
 
 import difflib
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -34,7 +34,7 @@ class SlotDropout(nn.Module):
             return x
         noise = torch.ones(x.shape, device=x.device)
         # Layers that see samples merged, such as experts and the head, get one mask for all of them.
-        by_sample = x.dim() > 2 and len(x) == len(self.draws)
+        by_sample = len(x) == len(self.draws) and (x.dim() > 2 or self.draws[0][1] is None)
         parts = [(seed, noise[row, :length]) for row, (seed, length) in enumerate(self.draws)] if by_sample else []
         for seed, part in parts or [(self.draws[0][0], noise)]:
             part.uniform_(generator=torch.Generator(x.device).manual_seed(derive_seed(seed, self.path)))
@@ -42,55 +42,105 @@ class SlotDropout(nn.Module):
 
 
 class LoraModel:
-    def __init__(self, family: Family, settings: Lora, seed: int) -> None:
-        model = family.load().requires_grad_(False)
-        self.rank, self.alpha = settings.rank, settings.alpha or settings.rank
+    def __init__(self, family: Family, settings: Lora, seed: int, quantise: Callable[[Any], nn.Module] | None) -> None:
+        models = family.load()
         self.draws: Draws = []
-        paths = _select(model, family, settings.targets)
-        self._targets = _shortest_endings(paths, [path for path, _ in model.named_modules()])
-        self._transposed = any(isinstance(model.get_submodule(path), Conv1D) for path in paths)
-        config = LoraConfig(
-            r=self.rank, lora_alpha=self.alpha, target_modules=self._targets, fan_in_fan_out=self._transposed
-        )
-        inject_adapter_in_model(config, model)
-        model.eval()  # the base model's own dropout stays off
-
-        self.layers: dict[str, Any] = {path: model.get_submodule(path) for path in paths}
+        self.layers: dict[str, Any] = {}
         self.parameters: dict[str, nn.Parameter] = {}
+        self._configs: dict[str, dict[str, Any]] = {}
+        main = next(iter(models))
+        for name, model in models.items():
+            paths = _adaptable(model.requires_grad_(False))
+            usual = [path for path in paths if family.is_default_target(f"{name}.{path}", bool(settings.conv_rank))]
+            # lora.targets is about the main model. A text encoder always gets its usual layers.
+            chosen = _select(paths, settings.targets) if name == main and settings.targets != "auto" else usual
+            self._configs[name] = config = _peft_config(model, chosen, settings)
+            inject_adapter_in_model(LoraConfig(**config), model)
+            model.eval()  # the base model's own dropout stays off
+            self.layers |= {f"{name}.{path}": model.get_submodule(path) for path in chosen}
+            for path in usual if quantise and name == main else []:
+                path += ".base_layer" * (path in chosen)
+                if quantise and isinstance(layer := model.get_submodule(path), nn.Linear | Conv1D):
+                    model.set_submodule(path, quantise(layer))
+            model.to(family.device)
         for path, layer in self.layers.items():
-            down, up = layer.lora_A["default"].float().weight, layer.lora_B["default"].float().weight
-            bound = 1 / math.sqrt(down[0].numel())  # Kaiming-uniform, as in peft and kohya
-            generator = torch.Generator().manual_seed(derive_seed(seed, "init", path))
-            down.data.copy_(torch.empty(down.shape).uniform_(-bound, bound, generator=generator))
-            self.parameters |= {f"{path}.down": down, f"{path}.up": up}
-            if settings.dropout:
-                layer.lora_dropout["default"] = SlotDropout(settings.dropout, path, self.draws)
+            self._adopt(path, layer, settings, seed)
+        self.text_parameters = [name for name in self.parameters if not name.startswith(f"{main}.")]
+        self.kohya_names = family.kohya_names(list(self.layers))
+        if settings.dora and any(path not in self.layers for group in self.kohya_names.values() for path in group):
+            raise JobError("recipe_invalid", "With lora.dora, target all of the layers that kohya's format fuses")
+
+    def _adopt(self, path: str, layer: Any, settings: Lora, seed: int) -> None:
+        down, up = layer.lora_A["default"].float().weight, layer.lora_B["default"].float().weight
+        bound = 1 / math.sqrt(down[0].numel())  # Kaiming-uniform, as in peft and kohya
+        generator = torch.Generator().manual_seed(derive_seed(seed, "init", path))
+        down.data.copy_(torch.empty(down.shape).uniform_(-bound, bound, generator=generator))
+        self.parameters |= {f"{path}.down": down, f"{path}.up": up}
+        if settings.dora:
+            self.parameters[f"{path}.magnitude"] = layer.lora_magnitude_vector["default"].float().weight
+        if settings.dropout:
+            layer.lora_dropout["default"] = SlotDropout(settings.dropout, path, self.draws)
+            layer.training = True  # or DoRA would pass its dropout by
 
     def adapter(self) -> Adapter:
-        values = {name: parameter.detach().cpu() for name, parameter in self.parameters.items()}
+        values = {name: parameter.detach().to("cpu", copy=True) for name, parameter in self.parameters.items()}
         pairs = {
-            path: Pair(values[f"{path}.down"], values[f"{path}.up"], self.alpha / self.rank) for path in self.layers
+            path: Pair(
+                values[f"{path}.down"],
+                values[f"{path}.up"],
+                layer.lora_alpha["default"],
+                values.get(f"{path}.magnitude"),
+            )
+            for path, layer in self.layers.items()
         }
-        return Adapter(pairs, self.rank, self.alpha, self._targets, self._transposed)
+        return Adapter(pairs, self._configs)
 
     def start_from(self, path: Path) -> None:
         """Begin with the file's effect on the model, whatever its alpha. Layers that it lacks start as usual."""
-        pairs, unused = read_pairs(path, self.layers)
-        if unused:
+        ranks = {name: layer.r["default"] for name, layer in self.layers.items()}
+        pairs, unused = read_pairs(path, ranks, self.kohya_names)
+        if unused := unused or [name for name in pairs if name not in ranks]:
             problem = f"{len(unused)} tensors for layers that this recipe does not train, such as {unused[0]}"
-            raise JobError("recipe_invalid", f"lora.init_from has {problem}. Check model.name and lora.targets.")
-        for layer, pair in pairs.items():
-            for side, value in (("down", pair.down), ("up", pair.up * (pair.scale / (self.alpha / self.rank)))):
-                parameter = self.parameters[f"{layer}.{side}"]
+            advice = "Check model.name, lora.targets, lora.text_encoder and lora.conv_rank."
+            raise JobError("recipe_invalid", f"lora.init_from has {problem}. {advice}")
+        for name, pair in pairs.items():
+            if (pair.magnitude is None) == (f"{name}.magnitude" in self.parameters):
+                raise JobError("recipe_invalid", "lora.dora must be set as it was for lora.init_from")
+            up = pair.up * (pair.scale / self.layers[name].scaling["default"])
+            for side, value in (("down", pair.down), ("up", up), ("magnitude", pair.magnitude)):
+                if value is None:
+                    continue
+                parameter = self.parameters[f"{name}.{side}"]
                 if value.squeeze().shape != parameter.squeeze().shape or not value.isfinite().all():
-                    raise JobError("recipe_invalid", f"lora.init_from is for another model, or holds NaN, at {layer}")
+                    raise JobError("recipe_invalid", f"lora.init_from has another shape, or holds NaN, at {name}")
                 parameter.data.copy_(value.reshape(parameter.shape))
 
 
-def _select(model: nn.Module, family: Family, targets: str | Sequence[str]) -> list[str]:
-    paths = [path for path, layer in model.named_modules() if isinstance(layer, nn.Linear | nn.Conv2d | Conv1D)]
-    if targets == "auto":
-        return [path for path in paths if family.is_default_target(path)]
+def _adaptable(model: nn.Module) -> list[str]:
+    return [path for path, layer in model.named_modules() if isinstance(layer, nn.Linear | nn.Conv2d | Conv1D)]
+
+
+def _peft_config(model: nn.Module, paths: Sequence[str], settings: Lora) -> dict[str, Any]:
+    """It goes into the exported files, so it names only what is used: older loaders refuse unknown fields."""
+    config: dict[str, Any] = {
+        "r": settings.rank,
+        "lora_alpha": _whole(settings.alpha or settings.rank),
+        "target_modules": _shortest_endings(paths, [path for path, _ in model.named_modules()]),
+        "lora_dropout": 0.0,
+        "fan_in_fan_out": any(isinstance(model.get_submodule(path), Conv1D) for path in paths),
+    }
+    wide = [path for path in paths if getattr(model.get_submodule(path), "kernel_size", (1, 1)) != (1, 1)]
+    if settings.conv_rank and wide:
+        config["rank_pattern"] = dict.fromkeys(wide, settings.conv_rank)
+        config["alpha_pattern"] = dict.fromkeys(wide, _whole(settings.conv_alpha or settings.conv_rank))
+    return config | ({"use_dora": True} if settings.dora else {})
+
+
+def _whole(number: float) -> float:
+    return int(number) if number == int(number) else number
+
+
+def _select(paths: Sequence[str], targets: Sequence[str]) -> list[str]:
     names = sorted({path.rpartition(".")[2] for path in paths})
     for target in targets:
         if not _ending_in(paths, [target]):

@@ -1,7 +1,9 @@
 """One attempt's training, put together from the supervisor's spec."""
 
 import pkgutil
+from collections import Counter
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -9,17 +11,19 @@ import torch
 
 from trainer.data.frozen import Dataset
 from trainer.data.order import derive_seed
+from trainer.data.wording import word_caption
 from trainer.errors import describe
 from trainer.export.adapter import Provenance
 from trainer.export.verify import verify_export
 from trainer.families.base import Family
 from trainer.recipe.schema import Recipe
 from trainer.worker import loop
-from trainer.worker.cache import cache_split
+from trainer.worker.cache import cache_split, remember
 from trainer.worker.device import DTYPES, Device, make_deterministic
-from trainer.worker.hub import download_model
+from trainer.worker.hub import gather_model
 from trainer.worker.link import Link
 from trainer.worker.lora import LoraModel
+from trainer.worker.quantise import QuantisedLinear
 from trainer.worker.saver import Saver
 from trainer.worker.state import State
 from trainer.worker.stepper import Stepper
@@ -30,26 +34,29 @@ class Session:
         """Download, encode and load."""
         self._spec, self._device, self._link = spec, device, link
         self._recipe = recipe = Recipe.model_validate(spec["recipe"])
-        self._out = Path(spec["out"])
-        if recipe.train.deterministic:
+        self._out, self._dataset, cache = Path(spec["out"]), Dataset(Path(spec["dataset"])), Path(spec["cache"])
+        lora, train = recipe.lora, recipe.train
+        if train.deterministic:
             make_deterministic(device)
 
         kind: type[Family] = pkgutil.resolve_name(spec["family"])
-        if (folder := spec["model_folder"]) is None:
-            link.phase("download")
-            folder = download_model(recipe.model.name, spec["revision"], kind.hub_files, link)
-        self.family = kind(Path(folder), recipe.data, device.place, DTYPES[device.precision])
+        folder, weights = gather_model(spec["model"], spec["weights"], kind.hub_files, link)
+        self.family = kind(
+            folder, weights, recipe.data, train, lora.text_encoder, device.place, DTYPES[device.precision]
+        )
 
         link.phase("cache")
-        dataset, cache = Dataset(Path(spec["dataset"])), Path(spec["cache"])
-        self._items = cache_split(self.family, dataset, "train", cache, link)
-        self._held_out = cache_split(self.family, dataset, "validation", cache, link)
+        self._items = cache_split(self.family, self._dataset, "train", cache, link)
+        self._held_out = cache_split(self.family, self._dataset, "validation", cache, link)
+        self.family.prepare(recipe.samples, partial(remember, cache, link))
 
         link.phase("load")
-        self.lora = LoraModel(self.family, recipe.lora, recipe.train.seed)
+        quantise = partial(QuantisedLinear, kind=train.quantize, device=device.place) if train.quantize else None
+        self.lora = LoraModel(self.family, lora, train.seed, quantise)
         for warning in self.family.target_warnings(list(self.lora.layers)):
             link.warn("unusual_target", warning)
-        self.state = State(self.lora.parameters, recipe.train, device)
+        rates = dict.fromkeys(self.lora.text_parameters, rate) if (rate := train.text_encoder_learning_rate) else {}
+        self.state = State(self.lora.parameters, train, device, rates)
 
     def train(self, checkpoint: str | None, between_steps: Callable[[], None], wary: bool = False) -> None:
         """A `wary` attempt makes no samples at the step that it starts from."""
@@ -63,38 +70,57 @@ class Session:
         if not checkpoint or self._device.place.type == "cuda":  # a resumed job may be on a smaller card
             stepper.probe()
 
-        def validate(step: int) -> None:
-            link.send("validation", step=step, loss=stepper.validate(self._held_out))
-
-        def sample(step: int, skipped: int = state.step if wary else -1) -> None:
-            if step == skipped:
-                link.warn("sample_skipped", f"The samples of step {step} are skipped, since an attempt died there")
-            else:
-                self._sample(step)
-
-        observers = [loop.Observer("validate", recipe.train.validation_steps, validate)] * bool(self._held_out)
-        observers += [loop.Observer("sample", recipe.samples.every_steps, sample)] * bool(recipe.samples.prompts)
+        observers = []
+        if self._held_out:
+            observers.append(loop.Observer("validate", recipe.train.validation_steps, partial(self._validate, stepper)))
+        if recipe.checkpoint.snapshot_steps:
+            observers.append(loop.Observer("export", recipe.checkpoint.snapshot_steps, self._snapshot, at_ends=False))
+        if recipe.samples.prompts:
+            sample = partial(self._sample, state.step if wary else None)
+            observers.append(loop.Observer("sample", recipe.samples.every_steps, sample))
         self.saver = Saver(recipe.checkpoint, state.step, self._out / "checkpoints", link)
-        link.send("started", step=state.step, device=self._device.place.type, precision=self._device.precision)
+        link.send("started", step=state.step)
         loop.train(state, self._spec["total_steps"], stepper, self.saver, observers, between_steps, link)
 
     def export(self) -> list[Path]:
         self._link.phase("export")
-        folder, adapter = self._out / "adapter", self.lora.adapter()
+        with self.state.wearing(self.state.best or self.state.ema):
+            return self._write_adapter(self._out / "adapter")
+
+    def _write_adapter(self, folder: Path) -> list[Path]:
         folder.mkdir(parents=True, exist_ok=True)
-        origin = Provenance(self._spec["job_id"], self._recipe.model.name, self._spec["revision"], self.state.step)
+        recipe, adapter = self._recipe, self.lora.adapter()
+        captioned = (content for _, content in self._dataset.read("train") if "caption" in content)
+        tags = Counter(tag.strip() for item in captioned for tag in word_caption(item, recipe.data).split(",") if tag)
+        buckets = Counter(item.shape.group for item in self._items)
+        revision = None if recipe.model.config else self._spec["model"].get("commit")
+        origin = Provenance(self._spec["job_id"], recipe, revision, self.state.step, len(self._items), tags, buckets)
         files = self.family.export(adapter, origin, folder)
-        verify_export(adapter, files)
+        verify_export(adapter, self.lora.kohya_names, files)
         return files
 
-    def _sample(self, step: int) -> None:
+    def _validate(self, stepper: Stepper, step: int) -> None:
+        loss = stepper.validate(self._held_out)
+        self._link.send("validation", step=step, loss=loss)
+        self.state.note_validation(loss)
+        if self.state.has_stopped_improving:
+            best = self.state.counters.best_loss
+            self._link.warn("stopped_early", f"Stopped at step {step}; the best validation loss, {best}, is kept")
+
+    def _snapshot(self, step: int) -> None:
+        self._link.send("snapshot", step=step, files=[*map(str, self._write_adapter(self._out / f"{step:09d}"))])
+
+    def _sample(self, skipped: int | None, step: int) -> None:
         settings = self._recipe.samples
+        if step == skipped:
+            self._link.warn("sample_skipped", f"The samples of step {step} are skipped, since an attempt died there")
+            return
         for index, prompt in enumerate(settings.prompts):
             try:
                 self._link.tick(warming=True)
                 with torch.no_grad(), self._device.autocast():
                     seed = derive_seed(self._recipe.train.seed, "sample", index)
-                    made = self.family.generate(prompt, seed, settings, self._link.safe_point)
+                    made = self.family.generate(prompt, seed, settings, partial(self._link.safe_point, warming=True))
                 if isinstance(made, str):
                     self._link.send("sample", step=step, prompt=prompt, text=made)
                 else:

@@ -1,9 +1,13 @@
 """Everything that changes during training. There is no random state: draws derive from the step."""
 
 import json
+import math
+from collections import defaultdict
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import asdict, dataclass
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from safetensors import safe_open
@@ -12,6 +16,7 @@ from torch import Tensor, nn
 from trainer.errors import JobError
 from trainer.recipe.schema import Train
 from trainer.worker.device import Device
+from trainer.worker.optimisers import make_optimiser
 
 CPU_MICRO_BATCH = 4  # a CPU gains nothing from more, and the system kills a process that takes too much memory
 
@@ -35,29 +40,87 @@ class Snapshot(NamedTuple):
     metadata: dict[str, str]
 
 
+@dataclass
+class Counters:
+    bad_steps: int = 0  # in a row with a non-finite loss or gradient
+    averaged: int = 0  # updates that the EMA has seen
+    best_loss: float | None = None
+    worse: int = 0  # validations since the best
+
+
 class State:
-    def __init__(self, parameters: dict[str, nn.Parameter], settings: Train, device: Device) -> None:
-        self.parameters = parameters
-        self.step = 0
-        self.bad_steps = 0  # in a row with a non-finite loss or gradient
-        self.optimizer = torch.optim.AdamW(
-            parameters.values(), betas=settings.betas, weight_decay=settings.weight_decay, fused=True
+    def __init__(
+        self, parameters: dict[str, nn.Parameter], settings: Train, device: Device, rates: Mapping[str, float]
+    ) -> None:
+        """`rates` holds the peak rate of each parameter that has one of its own."""
+        self.parameters, self._settings = parameters, settings
+        self.step, self.counters = 0, Counters()
+        self.ema: dict[str, Tensor] = {}
+        self.best: dict[str, Tensor] = {}  # the weights of the best validation, when that may end the job
+        assert settings.learning_rate
+        groups: dict[float, list[nn.Parameter]] = {}
+        for name, parameter in parameters.items():
+            groups.setdefault(rates.get(name, settings.learning_rate) / settings.learning_rate, []).append(parameter)
+        self.optimizer = make_optimiser(
+            [{"params": group, "share": share} for share, group in groups.items()], settings
         )
         self.scaler = torch.amp.GradScaler(device.place.type, enabled=device.precision == "fp16")
         automatic = settings.batch_size if device.place.type == "cuda" else CPU_MICRO_BATCH
         micro = automatic if settings.micro_batch_size == "auto" else settings.micro_batch_size
         self.layout = self._asked_layout = Layout(min(micro, settings.batch_size), settings.gradient_checkpointing)
 
+    def update(self, rate: float) -> None:
+        decay = self._settings.ema_decay
+        if decay and not self.ema:
+            self.ema = self._copies()
+        for group in self.optimizer.param_groups:
+            group["lr"] = rate * group["share"]
+        self.optimizer.step()
+        if decay:
+            self.counters.averaged += 1
+            # It starts short, or a brief job would export little but its untrained beginning.
+            decay = min(decay, (1 + self.counters.averaged) / (10 + self.counters.averaged))
+            for name, average in self.ema.items():
+                average.lerp_(self.parameters[name].detach(), 1 - decay)
+
+    def note_validation(self, loss: float) -> None:
+        """The untrained start never counts as the best: an adapter that does nothing is no result."""
+        if not self._settings.patience or not self.step:
+            return
+        if math.isfinite(loss) and (self.counters.best_loss is None or loss < self.counters.best_loss):
+            self.counters.best_loss, self.counters.worse, self.best = loss, 0, self._copies()
+        else:
+            self.counters.worse += 1
+
+    @property
+    def has_stopped_improving(self) -> bool:
+        return bool(self._settings.patience and self.counters.worse >= self._settings.patience)
+
+    @contextmanager
+    def wearing(self, weights: Mapping[str, Tensor]) -> Iterator[None]:
+        """The model has these weights for a while. Given none, it keeps its own."""
+        own = {name: self.parameters[name].data for name in weights}
+        for name, value in weights.items():
+            self.parameters[name].data = value
+        try:
+            yield
+        finally:
+            for name, value in own.items():
+                self.parameters[name].data = value
+
     def snapshot(self) -> Snapshot:
         """Copies, so that training may go on while they are written."""
-        optimizer, names = self.optimizer.state_dict(), list(self.parameters)
-        tensors: dict[str, Tensor] = {f"adapter/{name}": value for name, value in self.parameters.items()}
-        for index, entries in optimizer["state"].items():
-            tensors |= {f"optimizer/{names[index]}/{key}": value for key, value in entries.items()}
+        kinds: dict[str, Mapping[str, Tensor]] = {"adapter": self.parameters, "ema": self.ema, "best": self.best}
+        tensors = {f"{kind}/{name}": value for kind, weights in kinds.items() for name, value in weights.items()}
+        numbers: dict[str, Any] = {}
+        for name, parameter in self.parameters.items():
+            for key, value in self.optimizer.state.get(parameter, {}).items():
+                (tensors if isinstance(value, Tensor) else numbers)[f"optimizer/{name}/{key}"] = value
         values = {
             "step": self.step,
-            "bad_steps": self.bad_steps,
-            "groups": [{k: v for k, v in group.items() if k != "params"} for group in optimizer["param_groups"]],
+            "counters": asdict(self.counters),
+            "groups": [{k: v for k, v in group.items() if k != "params"} for group in self.optimizer.param_groups],
+            "numbers": numbers,
             "scaler": self.scaler.state_dict(),
             "layout": asdict(self.layout),
             "asked_layout": asdict(self._asked_layout),
@@ -66,26 +129,32 @@ class State:
         return Snapshot(self.step, copies, {"state": json.dumps(values)})
 
     def restore(self, path: Path) -> None:
+        device = next(iter(self.parameters.values())).device
         with safe_open(path, "pt") as file:
             values = json.loads(file.metadata()["state"])
-            tensors = {key: file.get_tensor(key).clone() for key in file.keys()}  # noqa: SIM118
-        saved = {key.removeprefix("adapter/"): value for key, value in tensors.items() if key.startswith("adapter/")}
-        if {k: v.shape for k, v in saved.items()} != {k: v.shape for k, v in self.parameters.items()}:
+            entries = {key: file.get_tensor(key).to(device, copy=True) for key in file.keys()}  # noqa: SIM118
+        kinds: dict[str, dict[str, Any]] = defaultdict(dict)
+        for key, value in (entries | values["numbers"]).items():
+            kind, _, name = key.partition("/")
+            kinds[kind][name] = value
+        if {k: v.shape for k, v in kinds["adapter"].items()} != {k: v.shape for k, v in self.parameters.items()}:
             raise JobError("store_damaged", "The checkpoint's layers are not the model's")
         for name, parameter in self.parameters.items():
-            parameter.data.copy_(saved[name])
+            parameter.data.copy_(kinds["adapter"][name])
+        self.ema, self.best = kinds["ema"], kinds["best"]
 
-        optimizer, indexes = self.optimizer.state_dict(), {name: at for at, name in enumerate(self.parameters)}
-        for key, value in tensors.items():
-            if key.startswith("optimizer/"):
-                _, name, entry = key.split("/")
-                optimizer["state"].setdefault(indexes[name], {})[entry] = value
-        for group, saved_group in zip(optimizer["param_groups"], values["groups"], strict=True):
+        # Not load_state_dict, which would cast 8-bit state to the parameters' type.
+        for key, value in kinds["optimizer"].items():
+            name, _, entry = key.partition("/")
+            self.optimizer.state[self.parameters[name]][entry] = value
+        for group, saved_group in zip(self.optimizer.param_groups, values["groups"], strict=True):
             group.update(saved_group)
-        self.optimizer.load_state_dict(optimizer)
         if values["scaler"]:
             self.scaler.load_state_dict(values["scaler"])
-        self.step, self.bad_steps = values["step"], values["bad_steps"]
+        self.step, self.counters = values["step"], Counters(**values["counters"])
         # A layout that was shrunk to fit stays, since it decides the rounding, unless the recipe now asks for another.
         if Layout(**values["asked_layout"]) == self._asked_layout:
             self.layout = Layout(**values["layout"])
+
+    def _copies(self) -> dict[str, Tensor]:
+        return {name: parameter.detach().clone() for name, parameter in self.parameters.items()}

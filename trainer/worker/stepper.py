@@ -112,7 +112,7 @@ class Stepper:
         return total
 
     def _loss(self, part: Sequence[Seeded], training: bool = False) -> Tensor:
-        slots = [Slot(entry.item.read(), entry.seed) for entry in part]
+        slots = [Slot(entry.item.read(), entry.seed, training) for entry in part]
         self._draws[:] = [(slot.seed, self._family.length(slot)) for slot in slots] if training else []
         # For the few models that draw from the global generators.
         torch.default_generator.manual_seed(slots[0].seed)
@@ -127,15 +127,13 @@ class Stepper:
         gradient = torch.nn.utils.clip_grad_norm_(state.parameters.values(), self._settings.max_grad_norm or math.inf)
         loss, norm = torch.stack([total, gradient]).tolist()
         if math.isfinite(loss) and math.isfinite(norm):
-            for group in state.optimizer.param_groups:
-                group["lr"] = rate
-            state.optimizer.step()
-            state.bad_steps = 0
+            state.update(rate)
+            state.counters.bad_steps = 0
         elif not (math.isfinite(loss) and state.scaler.get_scale() > 1):  # else fp16 is finding its loss scale
-            state.bad_steps += 1
+            state.counters.bad_steps += 1
             what = f"The {'gradient' if math.isfinite(loss) else 'loss'} was not finite at step {state.step + 1}"
-            if state.bad_steps >= MAX_BAD_STEPS:
-                raise JobError("non_finite", f"{what}, and at the {state.bad_steps - 1} steps before")
+            if state.counters.bad_steps >= MAX_BAD_STEPS:
+                raise JobError("non_finite", f"{what}, and at the {state.counters.bad_steps - 1} steps before")
             self._link.warn("non_finite_step", f"{what}; its update was skipped")
         state.scaler.update()
         return loss, norm

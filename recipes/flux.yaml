@@ -1,0 +1,27 @@
+# A subject LoRA for Flux.1:
+#   train-lora recipes/flux.yaml --set data.source=my-photos
+model:
+  name: black-forest-labs/FLUX.1-dev    # gated: set HF_TOKEN
+  # From separate files: name: flux1-dev.safetensors, vae: ae.safetensors,
+  # text_encoder: clip_l.safetensors, text_encoder_2: t5xxl_fp16.safetensors
+data:
+  source: photos                  # a folder or archive; a.txt beside a.jpg is its caption
+  trigger_word: sks               # put first in each caption that lacks it
+  resolution: [512, 768, 1024]    # every image is trained at each
+  caption_dropout: 0.05
+lora:
+  rank: 16
+train:
+  steps: 2000
+  batch_size: 1
+  learning_rate: 1e-4
+  gradient_checkpointing: true
+  quantize: fp8                   # its 12 billion weights take 24 GB in bf16
+checkpoint:
+  every_seconds: 60               # these adapters are large
+  snapshot_steps: 250             # adapters to choose among, should the last be overtrained
+samples:
+  prompts: ["sks, a photo, on the beach"]
+  every_steps: 250
+host:
+  device: gpu

@@ -1,0 +1,25 @@
+# A subject LoRA for Qwen-Image:
+#   train-lora recipes/qwen-image.yaml --set data.source=my-photos
+model:
+  name: Qwen/Qwen-Image
+data:
+  source: photos                  # a folder or archive; a.txt beside a.jpg is its caption
+  trigger_word: sks               # put first in each caption that lacks it
+  resolution: [512, 768, 1024]    # every image is trained at each
+  caption_dropout: 0.05
+lora:
+  rank: 16
+train:
+  steps: 2000
+  batch_size: 1
+  learning_rate: 1e-4
+  gradient_checkpointing: true
+  quantize: fp8                   # its 20 billion weights take 40 GB in bf16; 4bit saves more
+checkpoint:
+  every_seconds: 60               # these adapters are large
+  snapshot_steps: 250             # adapters to choose among, should the last be overtrained
+samples:
+  prompts: ["sks, a photo, on the beach"]
+  every_steps: 250
+host:
+  device: gpu

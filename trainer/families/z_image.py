@@ -1,0 +1,45 @@
+"""Z-Image. Its distilled Turbo form loads too, but ordinary training wears the distillation away."""
+
+from collections.abc import Sequence
+from typing import ClassVar
+
+import torch
+from torch import Tensor
+
+from trainer.export.kohya import Base
+from trainer.families.diffusion import Columns, ImageFamily
+from trainer.families.objectives import FlowMatching
+
+
+class ZImage(ImageFamily):
+    classes: ClassVar = {
+        "transformer": "diffusers:ZImageTransformer2DModel",
+        "vae": "diffusers:AutoencoderKL",
+        "text_encoder": "transformers:Qwen3Model",
+    }
+    objective_kind = FlowMatching
+    guidance = 4.0
+    caption_tokens = 512
+
+    def embed(self, encoder: str, captions: Sequence[str]) -> Columns:
+        def one(caption: str) -> Tensor:
+            tokenizer, turns = self.tokenizer(encoder), [{"role": "user", "content": caption}]
+            text = tokenizer.apply_chat_template(
+                turns, tokenize=False, add_generation_prompt=True, enable_thinking=True
+            )
+            tokens = tokenizer(text, truncation=True, max_length=self.token_limit, return_tensors="pt")
+            output = self.component(encoder)(tokens["input_ids"].to(self.device), output_hidden_states=True)
+            return output.hidden_states[-2][0]
+
+        return {"text": [one(caption) for caption in captions]}
+
+    def predict(self, noisy: Tensor, time: Tensor, given: Columns) -> Tensor:
+        # Its time runs the other way, from noise to image, and so does its velocity.
+        frames = self.denoiser(list(noisy[:, :, None]), 1 - time, given["text"], return_dict=False)[0]
+        return -torch.stack(frames)[:, :, 0]
+
+    def is_denoiser_target(self, path: str, convolutions: bool) -> bool:
+        return path.startswith("transformer.layers.") and "adaLN" not in path
+
+    def describe_base(self) -> Base:
+        return Base("z_image", "Z-Image", "networks.lora_zimage")
