@@ -77,6 +77,15 @@ def test_cancel_leaves_no_process_behind(platform, worker, request_body, s3):
     assert not any(process.is_running() for process in rest)
 
 
+def test_a_timeout_is_requeued_and_a_device_fault_asks_for_a_fresh_worker(platform, worker, request_body):
+    request = platform.add(request_body)
+    worker("only", **KEY, **planted("pace(lambda step: 1.5 * (step < 7)), at_step(11, once(break_the_gpu))"))
+    reach(request, 1)
+    platform.stop(request, "TIMED_OUT")
+    following = ended(eventually(lambda: platform.requests.get("request-1")))
+    assert (following["status"], following["stopPod"]) == ("COMPLETED", True)
+
+
 def test_submit_sends_again_after_sigterm_a_refusal_and_a_lost_worker(platform, worker, text_job, unbroken, s3):
     Path("job.json").write_text(json.dumps(text_job))
     command("hosts", "block", "blocked", "--store", s3)

@@ -7,7 +7,7 @@ from safetensors.torch import load_file
 
 from tests.support import models
 from tests.support.local import identical
-from trainer import JobError
+from trainer import JobError, check_job
 from trainer.families.base import Slot
 from trainer.worker.quantise import QuantisedLinear
 
@@ -129,3 +129,6 @@ def test_a_setting_for_another_family_is_refused(bench, job_on, text_job):
         bench.load(job_on("z_image"), TEXT | {"train.min_snr_gamma": 5})
     with pytest.raises(JobError, match=r"data\.flip"):
         bench.load(text_job, {"data.flip": True})
+    assert check_job(text_job, overrides=["data.resolution=512"])["warnings"] == [
+        "data.resolution does nothing for a causal_lm model"
+    ]

@@ -59,6 +59,8 @@ def test_text_stays_as_typed(load, text):
         (CLEAN + "job_id: ../up\n", "job_id"),
         (CLEAN.replace("  name", "\tname"), "spaces, not tabs"),
         (CLEAN.replace("café", "${animal}"), "${animal}"),
+        (CLEAN.replace("name: ", "name:\xa0"), "line 2: has a non-breaking space"),
+        (CLEAN.replace("  source", "\xa0\xa0source"), "line 4: has a non-breaking space"),
         (CLEAN.encode("utf-16"), "UTF-8"),
         (CLEAN.encode("cp1252"), "UTF-8"),
         ("model: org/model\ndata: {source: a}", "model: {name: ...}"),

@@ -24,7 +24,7 @@ _DAMAGE = (zipfile.BadZipFile, tarfile.TarError, zlib.error, lzma.LZMAError, EOF
 
 
 def is_archive(path: Path) -> bool:
-    """By content too, because download links often have no extension. Workbooks and pickles are zips, but no archives."""
+    """By content too, because download links often have no extension. Workbooks and pickles only look like zips."""
     name = path.name.lower()
     if name.endswith(_NEVER):
         return False

@@ -1,5 +1,6 @@
 """The `train-lora` command. Each command imports what it needs, so that `--help` and the probe start quickly."""
 
+import io
 import json
 import sys
 from collections.abc import Callable
@@ -211,6 +212,8 @@ def _show_run(start: Callable[[Any], Result], as_json: bool) -> None:
 
 
 def main() -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):  # a container's locale is often ASCII
+        sys.stdout.reconfigure(encoding="utf-8")
     arguments = sys.argv[1:]
     commands = {command.name or getattr(command.callback, "__name__", "") for command in app.registered_commands}
     if arguments and arguments[0] not in {*commands, "hosts", "--help"}:

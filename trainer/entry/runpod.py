@@ -71,10 +71,12 @@ class Worker:
                 while not running.done():
                     with suppress(asyncio.CancelledError):
                         await asyncio.wait([running])
-                await asyncio.to_thread(self._after_stop, job, ticket)
+                await asyncio.to_thread(self._after_stop, job, ticket, running.result())
                 raise
         result = running.result()
-        return self._answer(result, await asyncio.to_thread(self._requeue, job, ticket, result))
+        return self._answer(
+            result, await asyncio.to_thread(self._requeue, job, ticket, result), progress.device_faulted
+        )
 
     def _ticket(self, job: PlatformJob) -> Ticket:
         policy = job.get("policy") or {}
@@ -102,10 +104,13 @@ class Worker:
             for number, handler in theirs.items():
                 signal.signal(number, handler)
 
-    def _after_stop(self, job: PlatformJob, ticket: Ticket) -> None:
+    def _after_stop(self, job: PlatformJob, ticket: Ticket, result: Result) -> None:
         """The platform stops a job in the same way for a cancel as for a timeout. Only its API tells which."""
         with suppress(JobError):
-            if self._endpoint and (self._endpoint.status(job["id"]) or {}).get("status") == "CANCELLED":
+            status = self._endpoint and (self._endpoint.status(job["id"]) or {}).get("status")
+            if status == "TIMED_OUT":
+                self._requeue(job, ticket, result)
+            elif status == "CANCELLED":
                 cancel_job(ticket.job_id, store=self._terms.store, guard=self._terms.guard)
 
     def _requeue(self, job: PlatformJob, ticket: Ticket, result: Result) -> str | None:
@@ -119,11 +124,11 @@ class Worker:
             return self._endpoint.run(request | {"input": job["input"] | {"job_id": ticket.job_id}})["id"]
         return None
 
-    def _answer(self, result: Result, continued_as: str | None = None) -> dict[str, Any]:
+    def _answer(self, result: Result, continued_as: str | None = None, unfit: bool = False) -> dict[str, Any]:
         output = with_links(outcome_output(result.event), self._store)
         error = error_text(output)
         output.pop("error", None)
-        unfit = result.outcome == "refused" or "device_error" in (error or "") or "no_fit_host" in (error or "")
+        unfit = unfit or result.outcome == "refused" or (result.error or {}).get("code") == "no_fit_host"
         if not (unfit or self._terminating):
             self._launcher.warm()
         return (
@@ -137,9 +142,11 @@ class _Progress:
     def __init__(self, job: PlatformJob) -> None:
         self._job = job
         self._output: dict[str, Any] = {}
+        self.device_faulted = False
 
     def note(self, event: Event) -> None:
         self._output = follow_output(self._output, event)
+        self.device_faulted |= event["data"].get("code") == "device_error"
 
     async def report_until(self, running: "asyncio.Future[Result]") -> None:
         sent = self._output

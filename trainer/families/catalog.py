@@ -15,6 +15,7 @@ _IMAGES = (
     *("data.caption", "data.trigger_word", "data.shuffle_tags", "data.keep_tags", "data.tag_dropout", "data.flip"),
     *("data.masks", "data.regularisation", "train.noise_offset", "train.prior_loss_weight", "train.timestep_range"),
 )
+_HARMLESS = ("data.caption", "data.resolution", "data.max_length")
 _UNET = (*_IMAGES, "lora.text_encoder", "lora.conv_", "train.prediction", "train.zero_terminal", "train.min_snr")
 _FLOW = (*_IMAGES, "train.timestep_sampling", "train.flow_shift")
 
@@ -57,12 +58,14 @@ def detect_family(model: BaseModel, data_kind: str) -> str:
     raise JobError("model_invalid", f"{model.name} is a {found}. The supported families are {', '.join(FAMILIES)}.")
 
 
-def check_settings(family: str, recipe: Recipe) -> None:
-    """A setting that would do nothing is a mistake that the user wants to hear of."""
+def check_settings(family: str, recipe: Recipe) -> list[str]:
+    """A setting that would do nothing is refused. Those that a general template holds are returned as warnings."""
     special = tuple(start for entry in FAMILIES.values() for start in entry.settings)
     idle = [key for key in given_settings(recipe) if key.startswith(special)]
-    if idle := [key for key in idle if not key.startswith(FAMILIES[family].settings)]:
-        raise JobError("recipe_invalid", listing(f"These settings do not apply to a {family} model", idle))
+    idle = [key for key in idle if not key.startswith(FAMILIES[family].settings)]
+    if refused := [key for key in idle if key not in _HARMLESS]:
+        raise JobError("recipe_invalid", listing(f"These settings do not apply to a {family} model", refused))
+    return [f"{key} does nothing for a {family} model" for key in idle]
 
 
 def family_defaults(family: str, model: BaseModel, samples: int, marks: Collection[str] = ()) -> dict[str, Any]:

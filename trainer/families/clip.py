@@ -6,9 +6,13 @@ from typing import Any
 import torch
 
 
+def piece_size(tokenizer: Any) -> int:
+    return min(tokenizer.model_max_length, 77) - 2  # less the start and end token
+
+
 def read_in_pieces(encoder: Any, tokenizer: Any, captions: Sequence[str], tokens: int | None) -> list[Any]:
     """The encoder's output for each piece. Every caption has the same number of them, as in kohya."""
-    size = tokenizer.model_max_length - 2
+    size = piece_size(tokenizer)
     rows = tokenizer(list(captions), add_special_tokens=False, verbose=False).input_ids
     outputs = []
     for start in range(0, tokens or size, size):

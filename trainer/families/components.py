@@ -17,7 +17,7 @@ def load_component(kind: Any, name: str, folder: Path, source: Path | None, dtyp
             model, missing = _from_file(kind, name, folder, source, dtype)
         else:
             place = source if source and not (source / name).is_dir() else (source or folder) / name
-            half_only = all(".fp16" in path.name for path in place.glob("*.safetensors"))
+            half_only = {".fp16" in path.name for path in place.glob("*.safetensors")} == {True}
             options = {"variant": "fp16" if half_only else None, "use_safetensors": True, "output_loading_info": True}
             model, report = kind.from_pretrained(place, dtype=dtype, **options)
             missing = report["missing_keys"]

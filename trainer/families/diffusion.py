@@ -39,7 +39,6 @@ class ImageFamily(Family):
     objective_kind: ClassVar[type[NoisePrediction] | type[FlowMatching]]
     guidance: ClassVar[float]  # for samples
     counted_encoder: ClassVar[str] = "text_encoder"  # the one whose limit a caption is held to
-    caption_tokens: ClassVar[int]
 
     denoiser: Any
 
@@ -196,8 +195,11 @@ class ImageFamily(Family):
                 }
             else:
                 original, members = self.original_layer(inner)
-                names[plain_name("lora_unet", original)] = {f"{component}.{m}": rows for m, rows in members.items()}
+                names[self.kohya_name(original)] = {f"{component}.{m}": rows for m, rows in members.items()}
         return names
+
+    def kohya_name(self, original: str) -> str:
+        return plain_name("lora_unet", original)
 
     def original_layer(self, path: str) -> tuple[str, dict[str, int]]:
         """Its name in the model's own code, and the layers that are one with it there, with the outputs of each."""
@@ -210,7 +212,7 @@ class ImageFamily(Family):
 
     @property
     def token_limit(self) -> int:
-        return self.data.caption_tokens or self.caption_tokens
+        return self.data.caption_tokens or 512
 
     @cached_property
     def _loaded(self) -> dict[str, Any]:

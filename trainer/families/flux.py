@@ -52,7 +52,6 @@ class Flux(ImageFamily):
     objective_kind = FlowMatching
     guidance = 3.5
     counted_encoder = "text_encoder_2"
-    caption_tokens = 512
 
     def embed(self, encoder: str, captions: Sequence[str]) -> Columns:
         model, tokenizer = self.component(encoder), self.tokenizer(encoder)

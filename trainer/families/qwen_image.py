@@ -21,7 +21,6 @@ class QwenImage(ImageFamily):
     }
     objective_kind = FlowMatching
     guidance = 4.0
-    caption_tokens = 512
 
     def embed(self, encoder: str, captions: Sequence[str]) -> Columns:
         from diffusers import QwenImagePipeline  # it holds the instruction that the model was trained with

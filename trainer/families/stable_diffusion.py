@@ -1,5 +1,6 @@
 """Stable Diffusion 1.x and 2.x."""
 
+import math
 from collections.abc import Sequence
 from typing import ClassVar
 
@@ -7,7 +8,7 @@ import torch
 from torch import Tensor
 
 from trainer.export.kohya import Base
-from trainer.families.clip import joined_layer, read_in_pieces
+from trainer.families.clip import joined_layer, piece_size, read_in_pieces
 from trainer.families.diffusion import Columns, ImageFamily
 from trainer.families.objectives import NoisePrediction
 
@@ -21,8 +22,12 @@ class StableDiffusion(ImageFamily):
     tunable: ClassVar = {"text_encoder": "lora_te"}
     objective_kind = NoisePrediction
     guidance = 7.5
-    caption_tokens = 75
     shard_size = 64
+
+    @property
+    def token_limit(self) -> int:
+        size = piece_size(self.tokenizer("text_encoder"))
+        return math.ceil((self.data.caption_tokens or size) / size) * size
 
     def embed(self, encoder: str, captions: Sequence[str]) -> Columns:
         model = self.component(encoder)

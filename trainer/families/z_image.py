@@ -19,7 +19,6 @@ class ZImage(ImageFamily):
     }
     objective_kind = FlowMatching
     guidance = 4.0
-    caption_tokens = 512
 
     def embed(self, encoder: str, captions: Sequence[str]) -> Columns:
         def one(caption: str) -> Tensor:
@@ -40,6 +39,10 @@ class ZImage(ImageFamily):
 
     def is_denoiser_target(self, path: str, convolutions: bool) -> bool:
         return path.startswith("transformer.layers.") and "adaLN" not in path
+
+    def kohya_name(self, original: str) -> str:
+        """ComfyUI fuses this model's attention layers, and finds the separate ones only under these names."""
+        return f"diffusion_model.{original}"
 
     def describe_base(self) -> Base:
         return Base("z_image", "Z-Image", "networks.lora_zimage")

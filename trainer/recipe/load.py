@@ -3,6 +3,7 @@
 import copy
 import difflib
 import json
+import re
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
@@ -56,6 +57,9 @@ def read_text(path: Path) -> str:
         raise JobError("recipe_invalid", f"Cannot read {path}: {error.strerror}") from None
     if len(text) > MAX_BYTES:
         raise JobError("recipe_invalid", f"{path} is larger than {MAX_BYTES} bytes")
+    if pasted := re.search(r"^ {0,99}(?:-|\w+ ?[:=])? ?\xa0", text, re.MULTILINE):
+        line = text.count("\n", 0, pasted.end()) + 1
+        raise JobError("recipe_invalid", f"{path}, line {line}: has a non-breaking space. Type a plain one there.")
     return text
 
 

@@ -80,7 +80,7 @@ class Intake:
 
     def warnings(self, total_steps: int) -> list[str]:
         staged, warmup = self.materials.staged, self.recipe.train.warmup_steps
-        found = [*self._warnings, *(staged.findings.warnings if staged else [])]
+        found = [*self._warnings, *self.materials.idle_settings, *(staged.findings.warnings if staged else [])]
         return found + [f"The warm-up of {warmup} steps outlasts the job's {total_steps}"] * (warmup > total_steps)
 
     def _derive_id(self, on_bytes: OnBytes) -> str:

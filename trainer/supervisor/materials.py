@@ -35,6 +35,7 @@ class Materials:
         self.init: str | None = None
         self.models: dict[str, BaseModel] = {}
         self.dataset: Dataset | None = None
+        self.idle_settings: list[str] = []
 
     def read_data(self, on_bytes: OnBytes) -> Staged:
         if self.staged is None:
@@ -73,7 +74,7 @@ class Materials:
         keys = [key for key in MODEL_KEYS[1:] if value_at(recipe, key) or (key == "model.config" and model.file)]
         parts = {key: self.read_model(on_bytes, key=key) for key in keys}
         layout = parts.get("model.config", model)
-        check_settings(family := detect_family(layout, staged.kind), recipe)
+        self.idle_settings = check_settings(family := detect_family(layout, staged.kind), recipe)
 
         marks = tensor_names(model.file, model.name) if model.file else ()
         defaults = {"lora.alpha": float(recipe.lora.rank), **family_defaults(family, layout, staged.samples, marks)}
