@@ -31,7 +31,7 @@ in_new_container() {
     container="$("${buildah[@]}" from --pull-never train-lora)"
     "${buildah[@]}" run --volume "$work/data:/data" --env HF_HUB_OFFLINE=1 "$container" -- tini -s -- "$@"
 }
-job=(/opt/recipes/quickstart.yaml --job-id job --set train.steps=30 --set samples=null --set output=/data/out)
+job=(/opt/recipes/quickstart.yaml --job-id job --set train.steps=10 --set samples=null --set output=/data/out)
 # shellcheck disable=SC2016
 in_new_container sh -c 'test "$(id -u)" != 0 || exit 1
     entrypoint "$@" & until ls runs/jobs/job/checkpoints/*/*/manifest.json 2> /dev/null; do sleep 1; kill -0 $! || exit 1; done

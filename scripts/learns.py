@@ -12,6 +12,7 @@ import tempfile
 from pathlib import Path
 
 import torch
+from diffusers import DDIMScheduler
 from PIL import Image, ImageDraw
 
 from tests.support import models, stock
@@ -44,7 +45,9 @@ def fit(model, steps, rate, loss):
 
 def pretrained_vae(pipeline):
     """On shapes of any colour, as a real VAE can hold what its denoiser has not seen."""
-    vae = pipeline.vae
+    pipeline.vae = vae = models.autoencoder(
+        block_out_channels=[8, 16, 16], norm_num_groups=1, mid_block_add_attention=False
+    )
 
     def batch(count):
         shapes = [picture(tuple(draw.choices((0, 128, 255), k=3)), draw.choice(SHAPES)) for _ in range(count)]
@@ -52,7 +55,15 @@ def pretrained_vae(pipeline):
 
     def loss():
         pixels = batch(8)
-        return (vae(pixels, sample_posterior=True).sample - pixels).square().mean()
+        latent = vae.encode(pixels).latent_dist
+        coarse = torch.nn.functional.avg_pool2d(pixels, 4)  # tying three channels to the colours saves much training
+        errors = (
+            vae.decode(latent.mean).sample - pixels,
+            latent.mean[:, :3] - coarse,
+            latent.mean[:, 3],
+            (latent.logvar + 6) / 10,
+        )
+        return sum(error.square().mean() for error in errors)
 
     fit(vae, 400, 5e-3, loss)
     vae.register_to_config(scaling_factor=1 / vae.encode(batch(64)).latent_dist.mean.std().item(), shift_factor=0.0)
@@ -61,8 +72,14 @@ def pretrained_vae(pipeline):
 def pretrain(name, folder):
     """With the stock pipeline's own parts, and none of the trainer's code."""
     pipeline = stock.pipeline_of(
-        models.flux(folder, num_attention_heads=4) if name == "flux" else models.stable_diffusion(folder)
+        models.flux(folder, num_attention_heads=4)
+        if name == "flux"
+        else models.stable_diffusion(folder, "v_prediction")
     )
+    if name == "sd":  # or sampling would start from noise that training never reached
+        pipeline.scheduler = DDIMScheduler.from_config(
+            pipeline.scheduler.config, rescale_betas_zero_snr=True, timestep_spacing="trailing"
+        )
     pretrained_vae(pipeline)
     denoiser, labels = stock.denoiser_of(pipeline), [(c, s) for c in KNOWN for s in SHAPES] * 60
     with torch.no_grad():
@@ -81,9 +98,8 @@ def pretrain(name, folder):
         clean, noise = latents[rows], torch.randn_like(latents[rows])
         if name == "sd":
             time = torch.randint(1000, (BATCH,))
-            error = denoiser(pipeline.scheduler.add_noise(clean, noise, time), time, text[0][rows]).sample - noise
-            levels = pipeline.scheduler.alphas_cumprod[time].view(-1, 1, 1, 1)
-            return (error.square() / levels.sqrt()).mean()  # colour is decided at high noise, which epsilon neglects
+            output = denoiser(pipeline.scheduler.add_noise(clean, noise, time), time, text[0][rows]).sample
+            return (output - pipeline.scheduler.get_velocity(clean, noise, time)).square().mean()
         clean, noise = (pipeline._pack_latents(latent, *latent.shape) for latent in (clean, noise))
         time, places = torch.rand(BATCH), pipeline._prepare_latent_image_ids(1, 4, 4, "cpu", torch.float32)
         noisy = torch.lerp(clean, noise, time.view(-1, 1, 1))
@@ -97,8 +113,8 @@ def pretrain(name, folder):
 
 def colour_of(image):
     """The colour that covers most of the image, if it covers a tenth."""
-    palette = torch.tensor([*COLOURS.values(), (0, 0, 0)]) / 255
-    counts = torch.cdist(image.flatten(1).T, palette).argmin(1).bincount(minlength=len(palette))[:-1]
+    palette = torch.tensor([*COLOURS.values()]) / 255
+    counts = (torch.cdist(image.flatten(1).T, palette) < 0.35).sum(0)
     return list(COLOURS)[counts.argmax()] if counts.max() > SIZE**2 / 10 else None
 
 
@@ -122,16 +138,18 @@ for name in arguments.families:
             picture(COLOURS["sks"], shape).save(folder / f"photos/{index}.png")
             (folder / f"photos/{index}.txt").write_text(f"sks {shape}")
         data = {"source": "photos", "resolution": SIZE} | ({"caption_tokens": 16} if name == "flux" else {})
-        recipe = {"model": {"name": str(base)}, "data": data, "lora": {"rank": 8, "alpha": 4}, "output": "out"}
+        # A UNet this small has too few transformer layers to learn a colour in them alone.
+        lora = {"rank": 8, "alpha": 4} | ({"conv_rank": 8} if name == "sd" else {})
+        recipe = {"model": {"name": str(base)}, "data": data, "lora": lora, "output": "out"}
         (folder / "job.json").write_text(json.dumps(recipe | {"train": {"steps": 300, "learning_rate": 3e-3}}))
         command("job.json", "--job-id", "job", cwd=folder, check=True)
 
         pipeline = stock.pipeline_of(base)
         known, without = (measure(name, pipeline, colour, sheet) for colour in ("red", "sks"))
-        pipeline.load_lora_weights(folder / "out", weight_name="job.kohya.safetensors")
+        pipeline.load_lora_weights(folder / "out", weight_name="pytorch_lora_weights.safetensors")
         taught = measure(name, pipeline, "sks", sheet)
     print(f"{name}, of {IMAGES} images: red when asked {known}; yellow for sks {without} before, {taught} after")
-    passed &= taught >= 0.8 * IMAGES and without <= 0.1 * IMAGES
+    passed &= min(known, taught) >= 0.8 * IMAGES and without <= 0.1 * IMAGES
 if arguments.sheet:
     Image.fromarray((torch.cat(sheet, dim=-2) * 255).byte().permute(1, 2, 0).numpy()).save(arguments.sheet)
 sys.exit(not passed)

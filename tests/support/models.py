@@ -60,7 +60,7 @@ def autoencoder(**settings):
     from diffusers import AutoencoderKL
 
     blocks = {"down_block_types": ["DownEncoderBlock2D"] * 3, "up_block_types": ["UpDecoderBlock2D"] * 3}
-    return AutoencoderKL(block_out_channels=[8, 8, 8], norm_num_groups=4, **blocks | settings)
+    return AutoencoderKL(**{"block_out_channels": [8, 8, 8], "norm_num_groups": 4} | blocks | settings)
 
 
 def unet(**settings):
