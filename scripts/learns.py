@@ -141,7 +141,9 @@ for name in arguments.families:
         # A UNet this small has too few transformer layers to learn a colour in them alone.
         lora = {"rank": 8, "alpha": 4} | ({"conv_rank": 8} if name == "sd" else {})
         recipe = {"model": {"name": str(base)}, "data": data, "lora": lora, "output": "out"}
-        (folder / "job.json").write_text(json.dumps(recipe | {"train": {"steps": 300, "learning_rate": 3e-3}}))
+        (folder / "job.json").write_text(
+            json.dumps(recipe | {"train": {"steps": 1200 if name == "sd" else 300, "learning_rate": 3e-3}})
+        )
         command("job.json", "--job-id", "job", cwd=folder, check=True)
 
         pipeline = stock.pipeline_of(base)
