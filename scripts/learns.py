@@ -13,7 +13,7 @@ from pathlib import Path
 
 import torch
 from diffusers import DDIMScheduler
-from PIL import Image, ImageDraw
+from PIL import Image, ImageDraw, ImageOps
 
 from tests.support import models, stock
 from tests.support.jobs import command
@@ -111,9 +111,16 @@ def pretrain(name, folder):
     return folder / "pretrained"
 
 
-def colour_of(image):
+@torch.no_grad()
+def palette_of(pipeline):
+    """Each colour as this VAE gives it back, which is the nearest that any denoiser could draw."""
+    boxes = [ImageOps.expand(Image.new("RGB", (20, 20), colour), 6) for colour in COLOURS.values()]
+    rebuilt = pipeline.vae(pipeline.image_processor.preprocess(boxes)).sample
+    return (rebuilt[..., 8:24, 8:24] / 2 + 0.5).clamp(0, 1).mean((2, 3))
+
+
+def colour_of(image, palette):
     """The colour that covers most of the image, if it covers a tenth."""
-    palette = torch.tensor([*COLOURS.values()]) / 255
     counts = (torch.cdist(image.flatten(1).T, palette) < 0.35).sum(0)
     return list(COLOURS)[counts.argmax()] if counts.max() > SIZE**2 / 10 else None
 
@@ -122,7 +129,9 @@ def measure(name, pipeline, colour, sheet):
     options = {"max_sequence_length": 16} if name == "flux" else {}
     images = stock.run(pipeline, [f"{colour} {shape}" for shape in SHAPES] * (IMAGES // 2), steps=20, **options)
     sheet.append(torch.cat(list(images), dim=-1))
-    return sum(colour_of(image) == colour for image in images)
+    palette = palette_of(pipeline)
+    assert torch.pdist(palette).min() > 0.7, "the VAE does not keep the colours apart"
+    return sum(colour_of(image, palette) == colour for image in images)
 
 
 parser = argparse.ArgumentParser()
@@ -130,6 +139,7 @@ parser.add_argument("families", nargs="*", default=["sd", "flux"])
 parser.add_argument("--sheet", type=Path)
 arguments, sheet, passed = parser.parse_args(), [], True
 for name in arguments.families:
+    draw.seed(0)
     with tempfile.TemporaryDirectory() as temporary:
         folder = Path(temporary)
         base = pretrain(name, folder / "base")
@@ -141,9 +151,7 @@ for name in arguments.families:
         # A UNet this small has too few transformer layers to learn a colour in them alone.
         lora = {"rank": 8, "alpha": 4} | ({"conv_rank": 8} if name == "sd" else {})
         recipe = {"model": {"name": str(base)}, "data": data, "lora": lora, "output": "out"}
-        (folder / "job.json").write_text(
-            json.dumps(recipe | {"train": {"steps": 1200 if name == "sd" else 300, "learning_rate": 3e-3}})
-        )
+        (folder / "job.json").write_text(json.dumps(recipe | {"train": {"steps": 400, "learning_rate": 3e-3}}))
         command("job.json", "--job-id", "job", cwd=folder, check=True)
 
         pipeline = stock.pipeline_of(base)
