@@ -127,7 +127,9 @@ def test_a_redirect_and_a_download_size_are_guarded(serve, text_job, stack, s3):
 
 
 def test_it_needs_a_token_to_listen_beyond_loopback():
-    result = command("serve", "--host", "0.0.0.0", timeout=120)
+    result = command(
+        "serve", "--host", "127.1", timeout=120
+    )  # no loopback name to the check, and harmless if it failed
     assert (result.returncode, "TRAIN_LORA_API_TOKEN" in result.stderr) == (2, True)
 
 
