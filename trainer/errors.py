@@ -1,7 +1,8 @@
 """Every way a job can end badly: a stable code, the outcome it leads to, and what to do about it."""
 
 import errno
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import NamedTuple
 
 from trainer.redact import redact
@@ -42,6 +43,7 @@ CODES = {
     "interrupted": Kind("suspended", "Run it again to continue."),
     "attempt_seconds": Kind("suspended", "Run it again to continue."),
     "expired": Kind("suspended", "Send it again, with a longer policy.ttl."),
+    "gang_incomplete": Kind("suspended", "Start every node again, or raise limits.gang_seconds."),
     "queue_full": Kind("suspended", "Send it again later."),
     "endpoint_unavailable": Kind("suspended", "Run it again once the endpoint answers."),
     "store_unavailable": Kind("suspended", "Run it again once the store answers."),
@@ -55,6 +57,7 @@ CODES = {
     "superseded": Kind("busy", "Nothing to do: another worker has taken the job over."),
     "stalled": Kind(CRASHED, "Read the stored stack dump. If the work is merely slow, raise heartbeat.stall_seconds."),
     "worker_killed": Kind(CRASHED, "If the system ran out of memory, lower train.micro_batch_size."),
+    "node_lost": Kind(CRASHED, "Start that node again; the others wait for limits.gang_seconds."),
     "worker_error": Kind(CRASHED, "Read the stored worker log."),
     "device_error": Kind(CRASHED, "If it repeats on other hosts too, read the stored worker log."),
     "source_unavailable": Kind(CRASHED, "Run it again once the source answers."),
@@ -79,6 +82,14 @@ class JobError(Exception):
 
     def to_json(self) -> dict[str, str]:
         return {"code": self.code, "message": self.message, "advice": self.advice}
+
+
+@contextmanager
+def needing(extra: str) -> Iterator[None]:
+    try:
+        yield
+    except ModuleNotFoundError as error:
+        raise JobError("setup_invalid", f"{error.name} is missing: install train-lora's `{extra}` extra") from None
 
 
 def listing(heading: str, lines: Sequence[str], most: int = MAX_NAMED) -> str:

@@ -1,7 +1,6 @@
 import signal
 
-import psutil
-
+from tests.support.jobs import is_gone
 from tests.support.servers import eventually
 
 
@@ -36,13 +35,6 @@ def test_heartbeats_go_on_while_the_gil_is_held_and_the_whole_tree_dies(jobs):
     eventually(lambda: all(is_gone(process) for process in tree))
     eventually(lambda: jobs.job.control().number == 2)
     assert "hold_the_gil" in stored(jobs, stalled["stack_dump"])
-
-
-def is_gone(process):
-    try:
-        return process.status() == psutil.STATUS_ZOMBIE
-    except psutil.NoSuchProcess:
-        return True
 
 
 def test_a_worker_slowed_tenfold_is_called_slow_and_left_running(jobs):

@@ -8,6 +8,8 @@ import sys
 from contextlib import ExitStack
 from pathlib import Path
 
+import psutil
+
 from trainer.entry.child import Child
 from trainer.job.layout import Job
 from trainer.store import open_store
@@ -58,6 +60,17 @@ class Fleet(ExitStack):
 
     def status(self):
         return json.loads(self.ask("status", "job", "--json").stdout)
+
+
+def is_gone(process):
+    try:
+        return process.status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return True
+
+
+def rank_of(child, rank):
+    return next(process for process in child.workers() if process.environ().get("RANK") == str(rank))
 
 
 def last(child):

@@ -1,6 +1,7 @@
 """kohya's layout, for ComfyUI and the web UIs. Each layer carries its alpha as a tensor."""
 
 import json
+import math
 from collections.abc import Mapping
 from pathlib import Path
 from typing import NamedTuple
@@ -8,6 +9,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from trainer.data.order import steps_per_epoch
 from trainer.export.adapter import Adapter, Pair, Provenance, write_tensors
 
 # For each kohya name, our layers that make it up, in order. Where there are several, each has its number of outputs.
@@ -70,7 +72,7 @@ def _metadata(origin: Provenance, base: Base) -> dict[str, str]:
         "ss_output_name": origin.job_id,
         "ss_sd_model_name": Path(origin.recipe.model.name).name,
         "ss_steps": origin.steps,
-        "ss_epoch": -(-origin.steps // -(-origin.samples // train.batch_size)),
+        "ss_epoch": math.ceil(origin.steps / steps_per_epoch(origin.samples, train.batch_size)),
         "ss_seed": train.seed,
         "ss_resolution": (side, side),
         "ss_clip_skip": data.clip_skip,

@@ -29,6 +29,7 @@ class Candidate:
     total_seconds: float | None = None
     takeover: bool = False
     retry_failed: bool = False  # `resume` tries again after a fault that a plain rerun only reports
+    may_own: bool = True  # false for a node that the others of its job cannot reach
 
 
 class Settled(Exception):
@@ -62,12 +63,14 @@ def acquire(
         raise Settled(result)
 
     spent, seq = _admit(control, holder, me)
+    if not me.may_own:
+        raise JobError("busy", f"Job {job.id} is for another node to claim")
     claim = Claim(
         control.number + 1, secrets.token_hex(6), me.worker, me.process, job.clock.wall(), me.heartbeat_seconds, *spent
     )
     winner = Claim.decode(job.settle(claim_name(claim.number), claim.encode()))
     if winner.token != claim.token:
-        raise _busy(job, winner)
+        raise busy(job, winner)
     return claim, seq
 
 
@@ -84,12 +87,12 @@ def _outwait(job: Job, holder: Claim, on_doubt: Callable[[], None]) -> Control:
         if control.succeeded:
             return control
         if control.number > holder.number:
-            raise _busy(job, control.claim() or holder)
+            raise busy(job, control.claim() or holder)
         ending = control.outcome(holder)
         if ending and ending.event:
             return control
         if moved or ending:  # an ending without an event is a crash, and the holder is restarting
-            raise _busy(job, holder)
+            raise busy(job, holder)
         if still >= PERIODS_TO_TAKEOVER * period:
             return control
         if still > 1.25 * period:
@@ -151,5 +154,5 @@ def cancelled(job: Job) -> JobError:
     return JobError("cancelled", f"Job {job.id} was cancelled")
 
 
-def _busy(job: Job, holder: Claim) -> JobError:
+def busy(job: Job, holder: Claim) -> JobError:
     return JobError("busy", f"Job {job.id} is running as attempt {holder.number} on {holder.worker}")

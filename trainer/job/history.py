@@ -22,6 +22,10 @@ class History:
         self._job = job
         self._sizes: dict[str, int] = {}
 
+    def skip(self) -> None:
+        """Take what is stored by now as read."""
+        self._sizes = {entry.key: entry.size for entry in self._job.store.list(self._job.key("events/"))}
+
     def unread(self) -> Iterator[Event]:
         for entry in self._job.store.list(self._job.key("events/")):
             done = self._sizes.get(entry.key, 0)  # a chunk grows when its write is repeated with later events

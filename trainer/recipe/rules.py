@@ -12,6 +12,8 @@ _OPERATIONAL = (
     "train.deterministic",
     "train.validation_steps",
     "train.processes",
+    "train.nodes",
+    "train.rendezvous",
 )
 # Inputs are compared by content, not by where they are.
 TRAINING_KEYS = tuple(
@@ -19,7 +21,7 @@ TRAINING_KEYS = tuple(
     for key in setting_keys()
     if key.startswith(("data.", "lora.", "train.")) and key not in (*_OPERATIONAL, *INPUT_KEYS, "data.subsets")
 )
-_DEFAULTS = Recipe.model_validate({"model": {"name": "-"}, "data": {"source": "-"}})
+DEFAULTS = Recipe.model_validate({"model": {"name": "-"}, "data": {"source": "-"}})
 
 
 def training_settings(recipe: Recipe) -> dict[str, Any]:
@@ -29,7 +31,7 @@ def training_settings(recipe: Recipe) -> dict[str, Any]:
 
 
 def given_settings(recipe: Recipe) -> list[str]:
-    return [key for key in setting_keys() if value_at(recipe, key) != value_at(_DEFAULTS, key)]
+    return [key for key in setting_keys() if value_at(recipe, key) != value_at(DEFAULTS, key)]
 
 
 def _training_keys(recipe: Recipe) -> tuple[str, ...]:

@@ -224,8 +224,20 @@ class Train(Section):
     """Use deterministic GPU kernels. Without them a resumed run is equal only within rounding."""
     validation_steps: Count = 250
     """Steps between validations. The first and last step are always validated."""
-    processes: Auto | Annotated[int, Field(ge=1, le=1)] = "auto"
-    """Only one process, on one device, is supported."""
+    processes: Auto | Annotated[int, Field(ge=1, le=64)] = "auto"
+    """Ranks on each node. `auto`: one for each GPU, up to the batch size; 1 on a CPU."""
+    nodes: Annotated[int, Field(ge=1, le=256)] = 1
+    """Machines that train together. Run the same command on each."""
+    rendezvous: Text | None = None
+    """`host` or `host:port` of the node that the others connect to. Default: whichever claims the job."""
+
+    @field_validator("rendezvous")
+    @classmethod
+    def _address(cls, value: str | None) -> str | None:
+        url = urlsplit(f"//{value}")
+        if value and (url.netloc != value or not url.hostname or url.username or url.port == 0):
+            raise ValueError("write host or host:port, such as 10.0.0.1:29500")
+        return value
 
     @field_validator("optimizer", "schedule", "precision", "quantize", mode="before")
     @classmethod
@@ -282,6 +294,8 @@ class Limits(Section):
     """Save and exit 75 before one invocation has run this long."""
     total_seconds: Seconds | None = None
     """Fail once all attempts together have run this long."""
+    gang_seconds: Seconds = 120
+    """Exit 75 when `train.nodes` have not all joined within this time."""
     store_outage_seconds: Seconds = 60
     """Exit 75 when a store request has kept failing for this long."""
 

@@ -19,14 +19,11 @@ from trainer.job.queue import Ticket
 from trainer.recipe.ids import check_job_id, derive_job_id
 from trainer.recipe.load import amend, apply_overrides, check_size, parse_recipe, read_settings
 from trainer.recipe.paths import MODEL_KEYS, anchor_paths, inputs_of, is_remote, value_at, with_values
-from trainer.recipe.rules import training_settings
+from trainer.recipe.rules import DEFAULTS, training_settings
 from trainer.recipe.schema import Recipe
 from trainer.recipe.variables import variable_names
 from trainer.redact import is_http, unsigned
 from trainer.store import store_location
-
-UPLOADS = "uploads"
-_BLANK = Recipe.model_validate({"model": {"name": "-"}, "data": {"source": "-"}})
 
 Milliseconds = Annotated[int, Field(ge=1000, le=10**12)]
 
@@ -88,16 +85,18 @@ def make_ticket(body: Body, terms: Terms, default_id: str | None = None) -> Tick
     if "task" in given:
         recipe, grants = _fill_task(given, terms.recipes)
     elif given.get("job_id") is not None and set(given) <= {"job_id", "limits"}:
-        recipe, grants = amend(_BLANK, given), []
+        recipe, grants = amend(DEFAULTS, given), []
     else:
         recipe, grants = anchor_paths(parse_recipe(given), Path.cwd()), []
     if policy.executionTimeout:
         changes["limits.attempt_seconds"] = min(policy.executionTimeout / 1000, recipe.limits.attempt_seconds or 1e9)
     recipe = amend(recipe, changes)
 
-    by_id = recipe.model == _BLANK.model and "model" not in given
+    if "task" not in given:
+        _check_ranks(recipe)
+    by_id, guard = recipe.model == DEFAULTS.model and "model" not in given, terms.guard.granting(grants)
     for key in ("webhook.url",) if by_id else _location_keys(recipe):
-        _check_location(key, value_at(recipe, key), terms.guard.granting(grants), terms.store)
+        _check_location(key, value_at(recipe, key), guard, terms.store)
     if by_id:
         keys = {*changes, *_limits(given)}
         overrides = [f"{key}={json.dumps(value_at(recipe, key), ensure_ascii=False)}" for key in sorted(keys)]
@@ -105,6 +104,14 @@ def make_ticket(body: Body, terms: Terms, default_id: str | None = None) -> Tick
     job_id = recipe.job_id or _checked_id(default_id or _derive_id(recipe))
     settled = with_values(recipe, {"job_id": job_id, "store": terms.store})
     return Ticket(job_id, settled.model_dump(mode="json"), [], grants, now, expires_at)
+
+
+def _check_ranks(recipe: Recipe) -> None:
+    train = recipe.train
+    if train.nodes > 1 or train.rendezvous:
+        raise JobError("forbidden", "train.nodes: a payload runs on one machine")
+    if train.processes != "auto" and train.processes > (cores := os.cpu_count() or 1):
+        raise JobError("forbidden", f"train.processes: this machine has {cores} cores")
 
 
 def _location_keys(recipe: Recipe) -> list[str]:

@@ -16,14 +16,15 @@ from trainer.job.records import Beat, Claim, Ending
 from trainer.supervisor.context import Context, Invocation
 from trainer.supervisor.deadlines import due_to_stop, stop_is_overdue
 from trainer.supervisor.driver import Driver
+from trainer.supervisor.gang import NodeError
 from trainer.supervisor.gate import ruling
 from trainer.supervisor.journal import Sink
 from trainer.supervisor.presence import Presence
+from trainer.supervisor.ranks import Ranks, Workers
 from trainer.supervisor.threads import Task, best_effort
 
 POLL_SECONDS = 0.1
 RECORD_SECONDS = 5.0
-_HOST_FAULTS = ("stalled", "worker_killed", "device_error", "disk_full")
 
 Artifacts = list[dict[str, Any]]
 
@@ -35,7 +36,8 @@ class Attempt:
         self._folder = run.folder / f"attempt-{secrets.token_hex(4)}"
         self._folder.mkdir()
         self._log: str | None = None  # the worker's last output, once it is closed
-        self._worker = run.launcher.take()
+        alone = run.processes == run.recipe.train.nodes == 1
+        self._worker: Workers = run.launcher.take() if alone else Ranks(run.launcher, run.processes, self._folder)
         self._driver = Driver(self._context, self._worker, self._folder)
         self._task = Task(self._driver.drive)
 
@@ -70,6 +72,7 @@ class Attempt:
             return
         self._context.close()
         self._driver.uploads.close()
+        self._driver.gang.close()
         self._worker.kill()
         self._log = self._worker.log_tail()
         shutil.rmtree(self._folder, ignore_errors=True)
@@ -91,7 +94,7 @@ class Attempt:
 
             if watchdog.warming and self._worker.was_busy():
                 watchdog.saw_activity()
-            if watchdog.stalled:
+            if self._is_stalled:
                 raise self._stall()
             # A new phase is announced early, but not so often that short phases flood the store.
             if now >= next_beat or (watchdog.phase != phase and now > next_beat - period + 1):
@@ -103,10 +106,17 @@ class Attempt:
                 context.request_stop(reason)
                 if stopping_since is None:
                     stopping_since = now
-                    self._worker.channel.send("stop")
+                    self._worker.send("stop")
                 quiet = min(watchdog.seconds_since_progress, now - context.last_upload_progress)
                 if not context.training or stop_is_overdue(now - stopping_since, quiet, self._saving_seconds()):
                     raise reason
+
+    @property
+    def _is_stalled(self) -> bool:
+        held_up = isinstance(self._worker, Ranks) and self._worker.all_waiting and self._driver.gang.is_working
+        if held_up and self._context.watchdog.stalled:  # that node says itself when it hangs
+            self._context.watchdog.excuse(float("inf"))
+        return self._context.watchdog.stalled
 
     def _saving_seconds(self) -> float:
         return (self._context.pace.step_seconds or 0) + self._driver.uploads.checkpoint_seconds
@@ -130,7 +140,7 @@ class Attempt:
         return {
             "job_id": self._run.job.id,
             "state": "running",
-            "health": "stalled" if watchdog.stalled else "slow" if context.pace.slow else "healthy",
+            "health": "stalled" if self._is_stalled else "slow" if context.pace.slow else "healthy",
             "phase": watchdog.phase,
             "step": context.step,
             "durable_step": context.durable_step,
@@ -140,12 +150,21 @@ class Attempt:
             "seconds_since_heartbeat": 0.0,
             "worker": self._claim.worker,
             "stall_seconds": round(watchdog.deadline, 2),
+            **self._gang_status(),
         }
+
+    def _gang_status(self) -> dict[str, Any]:
+        seconds, nodes = self._context.rank_seconds, self._run.recipe.train.nodes
+        status: dict[str, Any] = {"nodes": nodes, "nodes_joined": self._driver.gang.joined} if nodes > 1 else {}
+        if seconds:
+            status |= {"slowest_rank": seconds.index(max(seconds)), "rank_seconds": [round(s, 4) for s in seconds]}
+        return status
 
     def _beat(self) -> None:
         status = self._status()
         self._context.emit("heartbeat", **status)
         self._presence.beat(Beat(status, SYSTEM.wall(), self._seconds(), self._run.journal.seq))
+        self._driver.gang.poll()
 
     def _seconds(self) -> float:
         return round(SYSTEM.now() - self._context.began, 2)
@@ -153,7 +172,8 @@ class Attempt:
     def _stall(self) -> JobError:
         status = self._status()
         self._beat()
-        error = JobError("stalled", f"No progress in phase {status['phase']} for {status['seconds_since_progress']} s")
+        holdup = f"; {self._worker.holdup()}" if isinstance(self._worker, Ranks) else ""
+        error = JobError("stalled", self._context.watchdog.complaint + holdup)
         uri = self._run.job.store.uri(self._log_key("stalled"))
         self._context.emit("stalled", **status, error=error.to_json(), stack_dump=uri)
         self._context.close()  # a stopped worker runs for a moment to dump its stacks, and that is no progress
@@ -172,7 +192,8 @@ class Attempt:
 
     def _fail(self, cause: Exception) -> Ending:
         error, journal = as_job_error(cause), self._run.journal
-        if error.code in _HOST_FAULTS and not self._run.stop.is_set():
+        elsewhere = isinstance(cause, NodeError)
+        if not (elsewhere or self._run.stop.is_set()):
             best_effort(lambda: self._driver.gate.record_fault(as_job_error(cause).code, self._run.job.id), 2)
         if error.code == "disk_full":
             error = ruling(error, self._run.recipe.host, self._claim.refusals, can_run=False) or error
@@ -187,7 +208,7 @@ class Attempt:
             journal.emit("warning", **error.to_json(), error=error.to_json(), worker_log=log)
         else:
             facts: dict[str, Any] = {"step": self._context.step, "durable_step": self._context.durable_step}
-            if error.outcome == "refused" and self._driver.gate.report:
+            if error.outcome == "refused" and self._driver.gate.report and not elsewhere:
                 facts["host"] = vars(self._driver.gate.report)
             event = journal.stamp(error.outcome, error=error.to_json(), **facts)
             if error.outcome != "busy":  # the job's history belongs to the successor

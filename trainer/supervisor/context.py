@@ -32,6 +32,7 @@ class Invocation:
     stop: threading.Event
     began: float
     launcher: Launcher
+    processes: int = 1  # ranks on this node
 
 
 class Transfer:
@@ -62,6 +63,7 @@ class Context:
         self.watchdog = Watchdog(None if stall == "auto" else stall)
         self.pace, self.transfer = Pace(), Transfer()
         self.step = self.durable_step = 0
+        self.rank_seconds: list[float] = []  # each rank's own work in a step, smoothed
         self.training = False  # the worker has state worth saving
         self.last_upload_progress = began
         self.stop_reason: JobError | None = None
@@ -84,7 +86,7 @@ class Context:
     def emit(self, name: str, /, **data: Any) -> None:
         self._decided.wait()
         with self.run.journal.lock:
-            self._check()
+            self.check()
             self.run.journal.emit(name, **data)
 
     def warn(self, code: str, message: str) -> None:
@@ -95,12 +97,12 @@ class Context:
         self.watchdog.enter(phase, on_store)
 
     def downloaded(self, count: int) -> None:
-        self._check()
+        self.check()
         self.transfer.add(count)
         self.watchdog.tick()
 
     def uploaded(self, count: int) -> None:
-        self._check()
+        self.check()
         self.last_upload_progress = SYSTEM.now()
         if self.watchdog.phase == "upload":
             self.watchdog.tick()
@@ -119,6 +121,6 @@ class Context:
             self._over = True
         self._decided.set()
 
-    def _check(self) -> None:
+    def check(self) -> None:
         if self._over:
             raise Abandoned

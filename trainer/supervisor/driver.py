@@ -1,6 +1,5 @@
 """Leads one worker from its start to a stored adapter. This thread may block; attempt.py watches over it."""
 
-import queue
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -15,24 +14,25 @@ from trainer.job.frozen import Frozen
 from trainer.protocol import Message
 from trainer.recipe.paths import MODEL_KEYS, inputs_of, is_remote
 from trainer.supervisor.context import Context
+from trainer.supervisor.gang import Gang
 from trainer.supervisor.gate import Gate
-from trainer.supervisor.process import WorkerProcess
-from trainer.supervisor.threads import Task
+from trainer.supervisor.inbox import Inbox
+from trainer.supervisor.ranks import Ranks, Workers
 from trainer.supervisor.uploads import Uploads
 
 
 class Driver:
-    def __init__(self, context: Context, worker: WorkerProcess, folder: Path) -> None:
+    def __init__(self, context: Context, worker: Workers, folder: Path) -> None:
         self._context, self._worker, self._folder = context, worker, folder
         self._run = run = context.run
         self._job, self._intake = run.job, run.intake
-        self._inbox: queue.Queue[Message] = queue.Queue()
         self._damaged: list[Ref] = []
         self._start_seconds = 0.0
         self._can_prune = True
         self.uploads = Uploads(self._commit, context.abort)
         self.gate = Gate(run.quick_job.store, run.recipe.host, lambda: context.claim.refusals, context.warn)
-        Task(self._listen)
+        self.gang = Gang(context)
+        self._inbox = Inbox(context, worker, self._handle)
 
     def drive(self) -> list[dict[str, Any]]:
         """Returns the stored artifacts."""
@@ -40,7 +40,7 @@ class Driver:
         self._load()
         self._train_from(self._restore())
         try:
-            done = self._expect("done")
+            done = self._inbox.expect("done")
         except JobError:
             context.enter("upload", on_store=True)
             self.uploads.drain()  # a checkpoint that the worker finished before it stopped or died still counts
@@ -69,6 +69,9 @@ class Driver:
 
         context.enter("start", on_store=True)
         self.gate.check_blocks()
+        if isinstance(self._worker, Ranks):
+            context.enter("gang", on_store=True)
+            self._worker.start(self.gang.muster(), 0, self._run.recipe.limits.gang_seconds)
         if intake.frozen:
             context.enter("download", on_store=True)
             materials.restore(intake.frozen, context.downloaded)
@@ -80,10 +83,10 @@ class Driver:
         context.enter("download")
         spec = intake.worker_spec(self._job.id, self._cache, self._folder, context.downloaded)
         context.enter("load")
-        self._worker.channel.send("load", spec=spec)
+        self._worker.send("load", spec=spec)
         for warning in intake.warnings(self._frozen.total_steps):
             context.warn("input", warning)
-        self._expect("loaded")
+        self._inbox.expect("loaded")
 
     @property
     def _cache(self) -> Path:
@@ -100,14 +103,14 @@ class Driver:
     def _measure(self) -> Report:
         self._context.enter("start")
         self._request_benchmark()
-        report = Report(**self._expect("bench")["report"])
+        report = Report(**self._inbox.expect("bench")["report"])
         self._context.enter("bench", on_store=True)  # the ledger is read next
         return report
 
     def _request_benchmark(self) -> None:
         recipe = self._run.recipe
         device, precision = recipe.host.device, recipe.train.precision
-        self._worker.channel.send("bench", device=device, precision=precision, scratch=str(self._folder))
+        self._worker.send("bench", device=device, precision=precision, scratch=str(self._folder))
 
     def _restore(self) -> Path | None:
         context, path = self._context, self._folder / "restored.safetensors"
@@ -126,8 +129,8 @@ class Driver:
         context, report = self._context, self.gate.report
         context.enter("load")
         # If the last attempt died at this very step, a sample may be what killed it.
-        self._worker.channel.send("train", checkpoint=checkpoint and str(checkpoint), wary=context.claim.strikes > 0)
-        started = self._expect("started")
+        self._worker.send("train", checkpoint=checkpoint and str(checkpoint), wary=context.claim.strikes > 0)
+        started = self._inbox.expect("started")
         context.training = True
         self._run.launcher.warm()
         self._start_seconds = round(SYSTEM.now() - context.began, 2)
@@ -139,40 +142,10 @@ class Driver:
             worker=context.claim.worker,
             start_seconds=self._start_seconds,
             host=asdict(report),
+            ranks=started["ranks"],
         )
         timings = {"start_seconds": self._start_seconds, "download_mb_per_second": context.transfer.mb_per_second}
         self.uploads.add(lambda: self.gate.record(**timings))
-
-    def _listen(self) -> None:
-        """Progress is noted here, where nothing blocks, so that a slow store cannot look like a hung worker."""
-        context = self._context
-        try:
-            for message in self._worker.channel:
-                match message["kind"]:
-                    case "phase":
-                        context.enter(message["name"])
-                    case "tick":
-                        context.watchdog.tick(message["warming"])
-                    case "downloaded":
-                        context.downloaded(message["bytes"])
-                    case kind:
-                        if kind == "step":
-                            context.watchdog.tick()
-                        self._inbox.put(message)
-        finally:
-            self._inbox.put({"kind": "gone"})
-
-    def _expect(self, kind: str) -> Message:
-        """Handles the worker's messages until one of this kind."""
-        while True:
-            try:
-                message = self._inbox.get(timeout=1)
-            except queue.Empty:
-                # Something that the worker started may be holding its socket open.
-                message = {"kind": "gone" if self._worker.has_exited() else "nothing"}
-            if message["kind"] == kind:
-                return message
-            self._handle(message)
 
     def _handle(self, message: Message) -> None:
         context = self._context
@@ -191,21 +164,18 @@ class Driver:
                 self.uploads.add(lambda: self._save_sample(message), ahead=True)
             case "snapshot":
                 self.uploads.add(lambda: self._save_snapshot(message), ahead=True)
-            case "warning":
-                context.warn(message["code"], message["message"])
             case "bench":
                 self._on_benchmark(Report(**message["report"]))
             case "stopped":
                 raise context.stop_reason or JobError("interrupted", "The worker was asked to stop")
-            case "error":
-                raise JobError(message["code"], message["message"])
-            case "gone":
-                raise self._worker.death()
 
     def _on_step(self, message: Message) -> None:
         context, total = self._context, self._frozen.total_steps
         context.step = message["step"]
         context.pace.add(message["seconds"], message["work"], message["warming"])
+        if len(seconds := message["rank_seconds"]) > 1:
+            earlier = context.rank_seconds or seconds
+            context.rank_seconds = [0.7 * old + 0.3 * new for old, new in zip(earlier, seconds, strict=True)]
         left = total - context.step
         figures = {name: message[name] for name in ("step", "loss", "learning_rate", "grad_norm")}
         eta = round(left * (context.pace.step_seconds or 0), 1)

@@ -17,6 +17,7 @@ from trainer.supervisor.pace import Pace
 MOST_LOOKS = 5
 WATCH_AFTER_SECONDS = 10.0
 _TOLERABLE = ("host_slow", "host_quarantined")
+_HOST_FAULTS = ("stalled", "worker_killed", "device_error", "disk_full")
 
 
 def ruling(error: JobError, wanted: Host, refusals: int, can_run: bool = True) -> JobError | None:
@@ -97,7 +98,8 @@ class Gate:
             self._ledger.record_benchmark(self.report, self._general_verdict(), self._who, **timings)
 
     def record_fault(self, code: str, job_id: str) -> None:
-        self._ledger.record_fault(self._who, code, job_id, may_quarantine=not self._alone)
+        if code in _HOST_FAULTS:
+            self._ledger.record_fault(self._who, code, job_id, may_quarantine=not self._alone)
 
     def wants_benchmark(self, pace: Pace, steps_left: int, start_seconds: float) -> bool:
         if not self._wanted.check or pace.slow_seconds < self._watch_after or pace.step_seconds is None:

@@ -49,9 +49,14 @@ class Intake:
 
     def register(self, job: Job, attempt: AttemptId, on_bytes: OnBytes) -> None:
         """Store the recipe, as the owner. Another recipe may have frozen the job since we last looked."""
+        self.adopt(job, on_bytes)
+        save_inputs(job, attempt, with_values(self.recipe, {"job_id": job.id}), self.frozen)
+
+    def adopt(self, job: Job, on_bytes: OnBytes) -> bool:
+        """Take on what the job's owner has frozen. False while it has not."""
         if not self.frozen and (stored := load_inputs(job)) and stored.frozen != self._seen:
             self._compare(job, stored, on_bytes)
-        save_inputs(job, attempt, with_values(self.recipe, {"job_id": job.id}), self.frozen)
+        return self.frozen is not None
 
     def freeze(self, job: Job, attempt: AttemptId, frozen: Frozen, on_bytes: OnBytes) -> None:
         self.materials.upload(frozen, on_bytes)

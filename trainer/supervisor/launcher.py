@@ -1,15 +1,17 @@
 """Starts workers. Imports are most of a start, so a long-lived service keeps one spare that has done them."""
 
+import socket
 import threading
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 
-from trainer.supervisor.process import WorkerProcess
+from trainer.host.cpu import offered_cores, thread_count
+from trainer.supervisor.process import Process, WorkerProcess
 
 
 class Launcher:
     def __init__(self, environment: Mapping[str, str] | None = None, keep_spare: bool = False) -> None:
-        self._environment, self._keep_spare = environment or {}, keep_spare
+        self.environment, self._keep_spare = environment or {}, keep_spare
         self._parent = ThreadPoolExecutor(1)  # Linux kills a worker when the thread that started it ends
         self._lock = threading.Lock()
         self._spare: WorkerProcess | None = None
@@ -18,6 +20,13 @@ class Launcher:
         with self._lock:
             spare, self._spare = self._spare, None
         return spare if spare and not spare.has_exited() else self._start()
+
+    def start_torchrun(self, options: Sequence[str], ranks: int, loopback: bool) -> Process:
+        """The cores are shared out, since ranks that oversubscribe them run many times slower."""
+        environment = {**self.environment, "OMP_NUM_THREADS": str(max(thread_count(offered_cores()) // ranks, 1))}
+        if loopback:  # else gloo would listen on whatever the machine's name resolves to
+            environment["GLOO_SOCKET_IFNAME"] = socket.if_indextoname(1)
+        return self._parent.submit(Process, ["trainer.worker.torchrun", *options], environment).result()
 
     def warm(self, idle: WorkerProcess | None = None) -> None:
         """Have a spare ready. Call it when no benchmark is running. `idle` is a worker that has loaded nothing."""
@@ -35,4 +44,4 @@ class Launcher:
         self._parent.shutdown()
 
     def _start(self) -> WorkerProcess:
-        return self._parent.submit(WorkerProcess, self._environment).result()
+        return self._parent.submit(WorkerProcess, self.environment).result()

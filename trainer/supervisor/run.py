@@ -3,6 +3,7 @@
 import tempfile
 import threading
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import TypeVar
@@ -25,10 +26,13 @@ from trainer.store.patient import PatientStore
 from trainer.supervisor.attempt import POLL_SECONDS, Attempt, interrupted
 from trainer.supervisor.context import Invocation
 from trainer.supervisor.deadlines import due_to_stop
+from trainer.supervisor.follower import Follower
+from trainer.supervisor.gang import MUSTER_SECONDS, incomplete, meeting_place
 from trainer.supervisor.intake import Intake
 from trainer.supervisor.journal import Journal, Sink
 from trainer.supervisor.launcher import Launcher
 from trainer.supervisor.outbox import Outbox
+from trainer.supervisor.ranks import count_processes
 from trainer.supervisor.threads import AbandonableClock, Task
 
 T = TypeVar("T")
@@ -61,6 +65,13 @@ def check_output(folder: Path) -> None:
         tempfile.TemporaryFile(dir=next(path for path in (folder, *folder.parents) if path.exists())).close()
     except OSError as error:
         raise JobError("recipe_invalid", f"output: cannot write to {folder}: {error.strerror}") from None
+
+
+def _holder_to_follow(job: Job, after: Claim | None, takeover: bool) -> Claim | None:
+    control = job.control()
+    holder = control.claim()
+    is_new = holder and (holder.number > after.number if after else not takeover)
+    return holder if is_new and not control.outcome(holder) else None
 
 
 class Run:
@@ -119,9 +130,8 @@ class Run:
         job = Job(store, job_id, self._clock)
         if self._force:
             withdraw_cancel(job)
-        return Invocation(
-            recipe, job, Job(plain, job_id), intake, self._journal, folder, self._stop, self._began, self._launcher
-        )
+        shared = (self._journal, folder, self._stop, self._began, self._launcher)
+        return Invocation(recipe, job, Job(plain, job_id), intake, *shared, count_processes(recipe, self._launcher))
 
     def _run_attempts(self, run: Invocation) -> Event:
         me = candidate(run.recipe, self._takeover, retry_failed=self._force or run.intake.by_id)
@@ -133,18 +143,43 @@ class Run:
         )
 
         claim, began = None, self._began
+        attempt = self._run_attempt if run.recipe.train.nodes == 1 else self._run_as_node
         while True:
-            ending, claim = self._run_attempt(run, me, claim, began, unsent)
+            ending, claim = attempt(run, me, claim, began, unsent)
             self._journal.route([])
             unsent, began = unsent if claim is None else None, SYSTEM.now()
             if ending.event:
                 break
         if self._outbox:
             self._outbox.job = run.quick_job
-        self._owed = ending.event != earlier_event or unsent is not None
+        self._owed = self._owed and (ending.event != earlier_event or unsent is not None)
         if ending.outcome == "succeeded" and run.recipe.output:
             self._copy_out(run, ending.event)
         return ending.event
+
+    def _run_as_node(
+        self, run: Invocation, me: Candidate, after: Claim | None, began: float, unsent: Event | None
+    ) -> tuple[Ending, Claim | None]:
+        """Every node runs this. The one that claims an attempt owns it, and the others follow."""
+        since, train = SYSTEM.now(), run.recipe.train
+        while True:
+            if holder := self._wait(Task(partial(_holder_to_follow, run.job, after, me.takeover))):
+                self._owed = False  # the owner tells the webhook
+                if ending := Follower(run, holder).follow():
+                    return ending, holder
+                after, since = holder, SYSTEM.now()
+                began = since
+            self._owed, may_own = True, self._wait(Task(partial(meeting_place, train.rendezvous))) is not None
+            try:
+                return self._run_attempt(run, replace(me, may_own=may_own), after, began, unsent)
+            except JobError as error:
+                if error.outcome != "busy":
+                    raise
+            if after and self._wait(Task(run.job.control)).number > after.number:
+                after = None
+            if SYSTEM.now() - since > run.recipe.limits.gang_seconds:
+                raise incomplete(run.recipe, f"no node joined at {train.rendezvous}, which is not this machine")
+            self._clock.sleep(MUSTER_SECONDS)
 
     def _run_attempt(
         self, run: Invocation, me: Candidate, after: Claim | None, began: float, unsent: Event | None

@@ -61,6 +61,10 @@ class Watchdog:
         return self._clock.now() - self._active
 
     @property
+    def complaint(self) -> str:
+        return f"No progress in phase {self.phase} for {self.seconds_since_progress:.2f} s"
+
+    @property
     def stalled(self) -> bool:
         spin_limit = max(120, 30 * self._fixed) if self._fixed else OPAQUE_LIMIT
         silent = self._clock.now() - self._ticked

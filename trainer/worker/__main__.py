@@ -1,11 +1,14 @@
-"""`python -m trainer.worker FD`: set the process up, then do as the supervisor says."""
+"""`python -m trainer.worker LINE`: set the process up, then do as the supervisor says.
 
-import ctypes
+LINE is the descriptor of a socket or, for a rank under torchrun, its path.
+"""
+
 import faulthandler
 import os
 import signal
 import socket
 import sys
+import threading
 import traceback
 from contextlib import suppress
 
@@ -13,21 +16,16 @@ from trainer.host.cpu import offered_cores, thread_count
 from trainer.protocol import Channel
 from trainer.worker.faults import classify
 from trainer.worker.imports import import_quickly
+from trainer.worker.lifetime import die_with_parent, on_stop_signals
 from trainer.worker.link import Link, Stopped
-
-PR_SET_PDEATHSIG = 1
 
 
 def main() -> None:
-    if sys.platform == "linux":  # works even while the GIL is held; elsewhere the closed socket ends us
-        ctypes.CDLL(None).prctl(PR_SET_PDEATHSIG, signal.SIGKILL)
+    die_with_parent()
     faulthandler.enable()
     faulthandler.register(signal.SIGUSR2)
-    connection = socket.socket(fileno=int(sys.argv[1]))
-    connection.set_inheritable(False)
-    link = Link(Channel(connection))
-    for number in (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1):  # Slurm and systemd signal every process
-        signal.signal(number, lambda *_: link.stop.set())
+    link = _connect(sys.argv[1])
+    on_stop_signals(link.stop.set)
     link.listen(on_gone=lambda: os.killpg(0, signal.SIGKILL))
 
     cores = offered_cores()
@@ -41,6 +39,21 @@ def main() -> None:
             traceback.print_exc()
         fault = classify(error)
         link.send("error", code=fault.code, message=fault.message)
+    if link.ranks > 1:  # torchrun would take an exit for a fault, and end the rank that is still saving
+        link.waiting = True
+        threading.Event().wait()
+
+
+def _connect(line: str) -> Link:
+    if line.isdigit():
+        connection = socket.socket(fileno=int(line))
+        connection.set_inheritable(False)
+        return Link(Channel(connection))
+    connection = socket.socket(socket.AF_UNIX)
+    connection.connect(line)
+    link = Link(Channel(connection), int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"]))
+    link.send("hello", rank=link.rank, pid=os.getpid())
+    return link
 
 
 def _configure(threads: int) -> None:

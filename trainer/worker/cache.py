@@ -1,8 +1,8 @@
 """Encoded samples, kept on disk in shards and read one at a time."""
 
 import json
-from collections.abc import Callable
-from itertools import count, islice
+from collections.abc import Callable, Iterator
+from itertools import islice
 from pathlib import Path
 from typing import NamedTuple
 
@@ -16,6 +16,7 @@ from trainer.errors import JobError
 from trainer.families.base import BadSample, Family, Shape
 from trainer.files import digest, replacing
 from trainer.worker.link import Link
+from trainer.worker.team import Team
 
 _TICKS_PER_SHARD = 64
 
@@ -31,19 +32,12 @@ class Item(NamedTuple):
             return {part: file.get_tensor(f"{self.position}.{part}").clone() for part in self.parts}
 
 
-def cache_split(family: Family, dataset: Dataset, split: str, folder: Path, link: Link) -> list[Item]:
+def cache_split(family: Family, dataset: Dataset, split: str, folder: Path, link: Link, team: Team) -> list[Item]:
     """Encode what `folder` does not hold yet. Returns the usable samples, training ones as often as they repeat."""
+    _encode_missing(family, dataset, split, folder, link, team)
     items: list[Item] = []
-    findings, cut, empty = Findings(), list[str](), list[str]()
-    samples, known_parts = dataset.read(split), dict[tuple[str, ...], tuple[str, ...]]()
-    for number in count():
-        if not (batch := list(islice(samples, family.shard_size))):
-            break
-        shard = folder / f"{split}-{number:06d}.safetensors"
-        if not shard.exists():
-            _encode_shard(family, dataset, batch, shard, link, findings)
-        if findings.problems:
-            continue
+    cut, empty, known_parts = list[str](), list[str](), dict[tuple[str, ...], tuple[str, ...]]()
+    for shard, batch in _shards(family, dataset, split, folder):
         with safe_open(shard, "pt") as file:
             index = json.loads(file.metadata()["index"])
         for position, (sample, (names, fields)) in enumerate(zip(batch, index, strict=True)):
@@ -55,15 +49,35 @@ def cache_split(family: Family, dataset: Dataset, split: str, folder: Path, link
             if shape.cut or not shape.weight:
                 (cut if shape.weight else empty).append(sample.name)
         link.tick()
-    findings.raise_problems()
 
     if empty and not items:
         raise JobError("data_invalid", f"No {split} row keeps any of its answer. Raise data.max_length.")
-    if cut:
+    if cut and team.is_chief:
         link.warn("samples_cut", naming(family.cut_warning, cut))
-    if empty:
+    if empty and team.is_chief:
         link.warn("samples_skipped", naming("Rows whose answer starts past data.max_length are left out", empty))
     return items
+
+
+def _shards(family: Family, dataset: Dataset, split: str, folder: Path) -> Iterator[tuple[Path, list[Sample]]]:
+    samples = dataset.read(split)
+    for number, batch in enumerate(iter(lambda: list(islice(samples, family.shard_size)), [])):
+        yield folder / f"{split}-{number:06d}.safetensors", batch
+
+
+def _encode_missing(family: Family, dataset: Dataset, split: str, folder: Path, link: Link, team: Team) -> None:
+    """In rounds of one shard a rank. The chief then holds them all, and has them stored."""
+    findings = Findings()
+    missing = (entry for entry in _shards(family, dataset, split, folder) if not team.share(entry[0]))
+    for turn in iter(lambda: list(islice(missing, team.size)), []):
+        for shard, batch in team.portion(turn):
+            _encode_shard(family, dataset, batch, shard, link, findings)
+        team.gather(0)
+        for shard, _ in turn:
+            if team.share(shard) and team.is_chief:
+                link.send("shard", path=str(shard))
+    problems = [line for rank in range(team.size) for line in team.value_of(rank, findings.problems)]
+    Findings(problems).raise_problems()
 
 
 def _encode_shard(
@@ -80,17 +94,22 @@ def _encode_shard(
     if findings.problems:
         return
     tensors = {f"{at}.{part}": tensor for at, item in enumerate(encoded) for part, tensor in item.tensors.items()}
-    _write(shard, tensors, {"index": json.dumps([(list(item.tensors), item.shape) for item in encoded])}, link)
+    _write(shard, tensors, {"index": json.dumps([(list(item.tensors), item.shape) for item in encoded])})
 
 
-def remember(folder: Path, link: Link, name: str, make: Callable[[], dict[str, Tensor]]) -> dict[str, Tensor]:
-    if not (shard := folder / f"extra-{digest(name)[:16]}.safetensors").exists():
-        _write(shard, make(), None, link)
+def remember(
+    folder: Path, link: Link, team: Team, name: str, make: Callable[[], dict[str, Tensor]]
+) -> dict[str, Tensor]:
+    if not team.share(shard := folder / f"extra-{digest(name)[:16]}.safetensors"):
+        if team.is_chief:
+            _write(shard, make())
+            link.send("shard", path=str(shard))
+        team.gather(0)
+        team.share(shard)
         link.safe_point(warming=True)
     return {key: tensor.clone() for key, tensor in load_file(shard).items()}
 
 
-def _write(shard: Path, tensors: dict[str, Tensor], metadata: dict[str, str] | None, link: Link) -> None:
+def _write(shard: Path, tensors: dict[str, Tensor], metadata: dict[str, str] | None = None) -> None:
     with replacing(shard) as partial:
         save_file(tensors, partial, metadata)
-    link.send("shard", path=str(shard))

@@ -27,7 +27,8 @@ def serve(link: Link, cores: int) -> None:
     link.send("loaded")
     command = link.commands.get()
     session.train(command["checkpoint"], between_steps, command["wary"])
-    link.send("done", files=[str(path) for path in session.export()])
+    if link.rank == 0:
+        link.send("done", files=[str(path) for path in session.export()])
 
 
 def _next_command(link: Link) -> Message:

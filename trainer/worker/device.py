@@ -1,9 +1,9 @@
 """Chooses the device and precision."""
 
+import os
 from dataclasses import dataclass
 
 import torch
-from accelerate import PartialState
 
 from trainer.errors import describe
 from trainer.host.nvml import has_gpu
@@ -27,13 +27,21 @@ def choose_device(wanted: str, precision: str) -> Device:
     try:
         if wanted != "cpu" and torch.version.cuda and has_gpu():
             torch.cuda.init()  # raises with the reason, where is_available() would only say no
-        device = cpu if wanted == "cpu" else PartialState().device
+        device = cpu if wanted == "cpu" else _accelerator()
         torch.ones(1, device=device).add(1).item()
     except RuntimeError as error:
         device, fault = cpu, f"the GPU does not work ({describe(error)})"
     if precision == "auto" and device.type == "cuda":
         precision = "bf16" if torch.cuda.is_bf16_supported(including_emulation=False) else "fp16"
     return Device(device, "fp32" if precision == "auto" else precision, fault)
+
+
+def _accelerator() -> torch.device:
+    rank = os.environ.get("LOCAL_RANK")
+    if torch.cuda.is_available():
+        torch.cuda.set_device(device := torch.device("cuda", int(rank or 0)))
+        return device
+    return torch.device("mps" if torch.backends.mps.is_available() and rank is None else "cpu")
 
 
 def make_deterministic(device: Device) -> None:

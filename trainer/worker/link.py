@@ -2,10 +2,11 @@
 
 import queue
 import threading
+import time
 from collections.abc import Callable
 from typing import Any
 
-from trainer.protocol import Channel, Message
+from trainer.protocol import PULSE_SECONDS, Channel, Message
 
 
 class Stopped(BaseException):
@@ -13,8 +14,9 @@ class Stopped(BaseException):
 
 
 class Link:
-    def __init__(self, channel: Channel) -> None:
-        self._channel = channel
+    def __init__(self, channel: Channel, rank: int = 0, ranks: int = 1) -> None:
+        self._channel, self.rank, self.ranks = channel, rank, ranks
+        self.waiting = False  # for other ranks
         self.commands: queue.Queue[Message] = queue.Queue()
         self.stop = threading.Event()
 
@@ -27,7 +29,13 @@ class Link:
                     self.commands.put(message)
             on_gone()
 
-        threading.Thread(target=read, daemon=True).start()
+        def pulse() -> None:
+            while self.ranks > 1:
+                self.send("pulse", waiting=self.waiting)
+                time.sleep(PULSE_SECONDS)
+
+        for work in (read, pulse):
+            threading.Thread(target=work, daemon=True).start()
 
     def send(self, kind: str, **fields: Any) -> None:
         self._channel.send(kind, **fields)
@@ -40,8 +48,8 @@ class Link:
         self.send("tick", warming=warming)
 
     def safe_point(self, warming: bool = False) -> None:
-        """Report progress at a point where the worker may also stop."""
-        if self.stop.is_set():
+        """Report progress at a point where the worker may also stop. Other ranks stop only between steps."""
+        if self.stop.is_set() and self.rank == 0:
             raise Stopped
         self.tick(warming)
 

@@ -7,6 +7,7 @@ from trainer.worker.link import Link, Stopped
 from trainer.worker.saver import Saver
 from trainer.worker.state import State
 from trainer.worker.stepper import Stepper
+from trainer.worker.team import Team
 
 
 class Observer(NamedTuple):
@@ -29,6 +30,7 @@ def train(
     observers: Sequence[Observer],
     between_steps: Callable[[], None],
     link: Link,
+    team: Team,
 ) -> None:
     def is_last() -> bool:
         return state.step == total_steps or state.has_stopped_improving
@@ -46,7 +48,7 @@ def train(
             if is_last():
                 break
             between_steps()
-            if link.stop.is_set():
+            if team.any(link.stop.is_set()):
                 raise Stopped
             link.send("step", **stepper.step(total_steps))
             if saver.is_due(state.step) and not state.counters.bad_steps:

@@ -32,7 +32,7 @@ class Saver:
         return bool(steps and step % steps == 0) or bool(seconds and self._clock.now() - self._time >= seconds)
 
     def save(self, state: State) -> None:
-        if state.step == self._step:
+        if state.step == self._step or self._link.rank:  # all ranks hold the same
             return
         snapshot = state.snapshot()
         self._step, self._time = state.step, self._clock.now()

@@ -4,6 +4,7 @@ import pkgutil
 from collections import Counter
 from collections.abc import Callable
 from functools import partial
+from itertools import takewhile
 from pathlib import Path
 from typing import Any
 
@@ -27,13 +28,15 @@ from trainer.worker.quantise import QuantisedLinear
 from trainer.worker.saver import Saver
 from trainer.worker.state import State
 from trainer.worker.stepper import Stepper
+from trainer.worker.team import Team
 
 
 class Session:
     def __init__(self, spec: dict[str, Any], device: Device, link: Link) -> None:
         """Download, encode and load."""
         self._spec, self._device, self._link = spec, device, link
-        self._recipe = recipe = Recipe.model_validate(spec["recipe"])
+        self._team = team = Team(link, device.place)
+        self._recipe = recipe = Recipe.model_validate(team.value_of(0, spec["recipe"]))  # nodes may not disagree
         self._out, self._dataset, cache = Path(spec["out"]), Dataset(Path(spec["dataset"])), Path(spec["cache"])
         lora, train = recipe.lora, recipe.train
         if train.deterministic:
@@ -46,41 +49,41 @@ class Session:
         )
 
         link.phase("cache")
-        self._items = cache_split(self.family, self._dataset, "train", cache, link)
-        self._held_out = cache_split(self.family, self._dataset, "validation", cache, link)
-        self.family.prepare(recipe.samples, partial(remember, cache, link))
+        self._items = cache_split(self.family, self._dataset, "train", cache, link, team)
+        self._held_out = cache_split(self.family, self._dataset, "validation", cache, link, team)
+        self.family.prepare(recipe.samples, partial(remember, cache, link, team))
 
         link.phase("load")
         quantise = partial(QuantisedLinear, kind=train.quantize, device=device.place) if train.quantize else None
         self.lora = LoraModel(self.family, lora, train.seed, quantise)
-        for warning in self.family.target_warnings(list(self.lora.layers)):
+        for warning in self.family.target_warnings(list(self.lora.layers)) * team.is_chief:
             link.warn("unusual_target", warning)
         rates = dict.fromkeys(self.lora.text_parameters, rate) if (rate := train.text_encoder_learning_rate) else {}
         self.state = State(self.lora.parameters, train, device, rates)
 
     def train(self, checkpoint: str | None, between_steps: Callable[[], None], wary: bool = False) -> None:
         """A `wary` attempt makes no samples at the step that it starts from."""
-        recipe, state, link = self._recipe, self.state, self._link
+        recipe, state, link, team = self._recipe, self.state, self._link, self._team
         link.phase("load")
-        if checkpoint:
-            state.restore(Path(checkpoint))
+        if resumed := team.share(path := Path(checkpoint or self._out / "shared.safetensors")):
+            state.restore(path)
         elif self._spec["init"]:
             self.lora.start_from(Path(self._spec["init"]))
-        stepper = Stepper(self.family, self._items, state, self.lora.draws, recipe.train, self._device, link)
-        if not checkpoint or self._device.place.type == "cuda":  # a resumed job may be on a smaller card
+        stepper = Stepper(self.family, self._items, state, self.lora.draws, recipe.train, self._device, link, team)
+        if not resumed or self._device.place.type == "cuda":  # a resumed job may be on a smaller card
             stepper.probe()
 
         observers = []
         if self._held_out:
             observers.append(loop.Observer("validate", recipe.train.validation_steps, partial(self._validate, stepper)))
-        if recipe.checkpoint.snapshot_steps:
+        if recipe.checkpoint.snapshot_steps and team.is_chief:
             observers.append(loop.Observer("export", recipe.checkpoint.snapshot_steps, self._snapshot, at_ends=False))
-        if recipe.samples.prompts:
+        if recipe.samples.prompts and team.is_chief:
             sample = partial(self._sample, state.step if wary else None)
             observers.append(loop.Observer("sample", recipe.samples.every_steps, sample))
         self.saver = Saver(recipe.checkpoint, state.step, self._out / "checkpoints", link)
-        link.send("started", step=state.step)
-        loop.train(state, self._spec["total_steps"], stepper, self.saver, observers, between_steps, link)
+        link.send("started", step=state.step, ranks=team.size)
+        loop.train(state, self._spec["total_steps"], stepper, self.saver, observers, between_steps, link, team)
 
     def export(self) -> list[Path]:
         self._link.phase("export")
@@ -90,7 +93,7 @@ class Session:
     def _write_adapter(self, folder: Path) -> list[Path]:
         folder.mkdir(parents=True, exist_ok=True)
         recipe, adapter = self._recipe, self.lora.adapter()
-        captioned = (content for _, content in self._dataset.read("train") if "caption" in content)
+        captioned = takewhile(lambda item: "caption" in item, (content for _, content in self._dataset.read("train")))
         tags = Counter(tag.strip() for item in captioned for tag in word_caption(item, recipe.data).split(",") if tag)
         buckets = Counter(item.shape.group for item in self._items)
         revision = None if recipe.model.config else self._spec["model"].get("commit")
@@ -103,7 +106,7 @@ class Session:
         loss = stepper.validate(self._held_out)
         self._link.send("validation", step=step, loss=loss)
         self.state.note_validation(loss)
-        if self.state.has_stopped_improving:
+        if self.state.has_stopped_improving and self._team.is_chief:
             best = self.state.counters.best_loss
             self._link.warn("stopped_early", f"Stopped at step {step}; the best validation loss, {best}, is kept")
 

@@ -20,7 +20,8 @@ from trainer.worker.faults import is_out_of_memory
 from trainer.worker.link import Link
 from trainer.worker.lora import Draws
 from trainer.worker.schedule import learning_rate
-from trainer.worker.state import State
+from trainer.worker.state import Layout, State
+from trainer.worker.team import Team
 
 MAX_BAD_STEPS = 3
 
@@ -32,20 +33,31 @@ class Seeded(NamedTuple):
     seed: int
 
 
+def by_size(batch: Sequence[Seeded]) -> list[Seeded]:
+    return sorted(batch, key=lambda entry: (entry.item.shape.group, -entry.item.shape.size))
+
+
 def micro_batches(batch: Sequence[Seeded], size: int) -> Iterator[list[Seeded]]:
     """Samples of like size go together, which keeps padding low."""
-    ordered = sorted(batch, key=lambda entry: (entry.item.shape.group, -entry.item.shape.size))
-    for _, entries in groupby(ordered, key=lambda entry: entry.item.shape.group):
+    for _, entries in groupby(by_size(batch), key=lambda entry: entry.item.shape.group):
         group = list(entries)
         yield from (group[start : start + size] for start in range(0, len(group), size))
 
 
 class Stepper:
     def __init__(
-        self, family: Family, items: list[Item], state: State, draws: Draws, settings: Train, device: Device, link: Link
+        self,
+        family: Family,
+        items: list[Item],
+        state: State,
+        draws: Draws,
+        settings: Train,
+        device: Device,
+        link: Link,
+        team: Team,
     ) -> None:
         self._family, self._items, self._state, self._draws = family, items, state, draws
-        self._settings, self._device, self._link = settings, device, link
+        self._settings, self._device, self._link, self._team = settings, device, link, team
         self._order = Order([item.shape.group for item in items], settings.batch_size, settings.seed)
         self._seen_shapes: set[tuple[str, int]] = set()
         if state.layout.gradient_checkpointing:
@@ -58,7 +70,10 @@ class Stepper:
             for slot, position in enumerate(self._order.batch(state.step))
         ]
         rate = learning_rate(self._settings, state.step, total_steps)
-        loss, norm = self._update(self._fitting(lambda: self._accumulate(batch)), rate)
+        own, weight = self._team.portion(by_size(batch)), sum(entry.item.shape.weight for entry in batch)
+        total = self._fitting(lambda: self._accumulate(own, weight))
+        rank_seconds = self._agree(began)
+        loss, norm = self._update(self._team.sum_gradients(list(state.parameters.values()), total), rate)
         state.step += 1
         parts = micro_batches(batch, state.layout.micro_batch_size)
         return {
@@ -67,6 +82,7 @@ class Stepper:
             "grad_norm": norm,
             "learning_rate": rate,
             "seconds": time.perf_counter() - began,
+            "rank_seconds": rank_seconds,
             "work": sum(len(part) * part[0].item.shape.size for part in parts),
             "warming": len(self._seen_shapes) > shapes_before,
         }
@@ -74,8 +90,10 @@ class Stepper:
     def probe(self) -> None:
         """Try the largest micro-batch first, so that memory runs out now and not hours in."""
         largest = Seeded(max(self._items, key=lambda item: item.shape.size), 0)
-        self._fitting(lambda: self._accumulate([largest] * min(self._state.layout.micro_batch_size, len(self._items))))
+        most = min(len(self._items), math.ceil(self._settings.batch_size / self._team.size))
+        self._fitting(lambda: self._accumulate([largest] * min(self._state.layout.micro_batch_size, most), 1))
         self._state.optimizer.zero_grad()
+        self._agree(0)
 
     @torch.no_grad()
     def validate(self, items: Sequence[Item]) -> float:
@@ -85,20 +103,37 @@ class Stepper:
         while True:  # shrinks on its own: the training layout must not depend on when validation ran
             try:
                 total = 0.0
-                for part in micro_batches(batch, size):
+                for part in micro_batches(self._team.portion(by_size(batch)), size):
                     self._link.safe_point()
                     total += self._loss(part).item()
-                return total / sum(item.shape.weight for item in items)
+                break
             except (RuntimeError, MemoryError) as error:
                 if size == 1 or not is_out_of_memory(error):
                     raise
                 size //= 2
+        return sum(self._team.gather(total)[0]) / sum(item.shape.weight for item in items)
 
-    def _accumulate(self, batch: Sequence[Seeded]) -> Tensor:
-        """Leaves the gradients of the mean over the whole batch, however it is split."""
-        state, weight = self._state, sum(entry.item.shape.weight for entry in batch)
+    def _agree(self, began: float) -> list[float]:
+        """All ranks take the smallest layout that any needed, since one is saved for all. Returns their times."""
+        layout = self._state.layout
+        if self._team.size > 1 and self._device.place.type == "cuda":
+            torch.cuda.synchronize()
+        figures = (time.perf_counter() - began, layout.micro_batch_size, layout.gradient_checkpointing)
+        seconds, sizes, checkpointing = self._team.gather(*figures)
+        self._adopt(Layout(int(min(sizes)), any(checkpointing)))
+        return seconds
+
+    def _adopt(self, layout: Layout) -> None:
+        if layout.gradient_checkpointing and not self._state.layout.gradient_checkpointing:
+            self._family.enable_gradient_checkpointing()
+        self._state.layout = layout
+
+    def _accumulate(self, batch: Sequence[Seeded], weight: int) -> Tensor:
+        """Leaves these samples' share of the gradients of the mean over the global batch, whose weight is given."""
+        state = self._state
         state.optimizer.zero_grad()
-        total = torch.zeros((), device=self._device.place)
+        # Scaling starts fp16's scaler, on a rank with no sample too.
+        total = state.scaler.scale(torch.zeros((), device=self._device.place))
         try:
             for part in micro_batches(batch, state.layout.micro_batch_size):
                 shape = (part[0].item.shape.group, len(part))
@@ -134,7 +169,8 @@ class Stepper:
             what = f"The {'gradient' if math.isfinite(loss) else 'loss'} was not finite at step {state.step + 1}"
             if state.counters.bad_steps >= MAX_BAD_STEPS:
                 raise JobError("non_finite", f"{what}, and at the {state.counters.bad_steps - 1} steps before")
-            self._link.warn("non_finite_step", f"{what}; its update was skipped")
+            if self._team.is_chief:
+                self._link.warn("non_finite_step", f"{what}; its update was skipped")
         state.scaler.update()
         return loss, norm
 
@@ -151,9 +187,7 @@ class Stepper:
                 raise JobError("out_of_memory", "One sample does not fit in memory, even with gradient checkpointing")
             gc.collect()  # outside the handler, whose traceback holds the activations
             torch.cuda.empty_cache()
-            if smaller.gradient_checkpointing and not state.layout.gradient_checkpointing:
-                self._family.enable_gradient_checkpointing()
-            state.layout = smaller
+            self._adopt(smaller)
             checkpointing = " and gradient checkpointing" * smaller.gradient_checkpointing
             self._link.warn(
                 "out_of_memory", f"Out of memory: going on with micro-batch {smaller.micro_batch_size}{checkpointing}"

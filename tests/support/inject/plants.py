@@ -4,6 +4,7 @@ import ctypes
 import dataclasses
 import errno
 import os
+import pkgutil
 import signal
 import time
 from pathlib import Path
@@ -14,8 +15,6 @@ from trainer.worker.stepper import Stepper
 
 def before(target, action):
     """Calls `action` with the arguments of each call of `target`, which is `module:Class.method`."""
-    import pkgutil
-
     owner, _, name = target.rpartition(".") if "." in target.partition(":")[2] else target.rpartition(":")
     owner = pkgutil.resolve_name(owner)
     original = getattr(owner, name)
@@ -40,6 +39,10 @@ def pace(seconds):
         return original(self, *arguments)
 
     Stepper._update = update
+
+
+def shards_of(family, size):
+    pkgutil.resolve_name(family).shard_size = size
 
 
 def once(action):
@@ -75,6 +78,10 @@ def fill_the_disk(*_):
     raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
 
 
+def run_out_of_memory(*_):
+    raise MemoryError
+
+
 def break_the_gpu(*_):
     raise RuntimeError("CUDA error: an illegal memory access was encountered")
 
@@ -85,3 +92,7 @@ def raise_the_unprintable(*_):
             raise self
 
     raise Unprintable(object())
+
+
+def on_rank(rank, action):
+    return lambda *_: os.environ.get("RANK") == str(rank) and action()
