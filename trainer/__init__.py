@@ -4,7 +4,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from trainer.entry.client import submit_job
+    from trainer.entry.client import submit_job, submit_jobs
     from trainer.errors import JobError
     from trainer.events import Result
     from trainer.recipe.schema import Recipe
@@ -20,9 +20,16 @@ __all__ = [
     "resume_job",
     "run_job",
     "submit_job",
+    "submit_jobs",
 ]
 
-_HOMES = {"JobError": "errors", "Recipe": "recipe.schema", "Result": "events", "submit_job": "entry.client"}
+_HOMES = {
+    "JobError": "errors",
+    "Recipe": "recipe.schema",
+    "Result": "events",
+    "submit_job": "entry.client",
+    "submit_jobs": "entry.client",
+}
 
 
 def __getattr__(name: str) -> Any:

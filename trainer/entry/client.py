@@ -1,31 +1,30 @@
-"""Sends a job to RunPod or to `train-lora serve`, and sends it again until it has a final outcome."""
+"""Sends jobs to RunPod, `train-lora serve` or Ray, and sends each again until it has a final outcome."""
 
-import json
 import threading
-import time
-from collections.abc import Callable, Iterable
-from contextlib import suppress
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from functools import partial
 from pathlib import Path
-from typing import Any
 
-from trainer.errors import JobError, as_job_error
-from trainer.events import EXIT_CODES, Event, Result, error_event, make_event
+from trainer.errors import JobError, as_job_error, needing
+from trainer.events import Event, Result, error_event, make_event
 from trainer.files import ignore
 from trainer.job.blobs import fetch_artifacts
 from trainer.job.budgets import last_advance
 from trainer.job.layout import Job
 from trainer.recipe.paths import with_values
 from trainer.recipe.schema import Recipe
-from trainer.recipe.variables import escape_variables
+from trainer.serving.courier import Courier, HttpCourier, pause
 from trainer.serving.endpoint import Endpoint
 from trainer.serving.uploads import upload_inputs
-from trainer.supervisor.api import AnyRecipe, as_recipe, check_job, open_job
+from trainer.supervisor.api import AnyRecipe, OnEvent, as_recipe, check_job, open_job
+from trainer.supervisor.threads import Task
 
-POLL_SECONDS = 1.0
-OUTAGE_SECONDS = 300.0
 BUSY_SECONDS = 15.0
-LONGEST_EXECUTION_SECONDS = 7 * 86400  # RunPod's maximum; its default is ten minutes
+MAX_JOBS = 1000
 _FINAL = ("succeeded", "invalid", "failed", "cancelled")
+
+Hire = Callable[[Job, Recipe, threading.Event, OnEvent], Courier]
 
 
 def submit_job(
@@ -35,104 +34,93 @@ def submit_job(
     overrides: Iterable[str] = (),
     wait: bool = True,
     stop: threading.Event | None = None,
-    on_event: Callable[[Event], None] | None = None,
+    on_event: OnEvent | None = None,
 ) -> Result | str:
-    """Returns the outcome, or without `wait` the job's id. Setting `stop` leaves the job running where it is."""
-    emit, job_id = on_event or ignore, None
-    try:
-        endpoint, local = Endpoint.at(to), as_recipe(recipe, overrides)
-        job_id = check_job(local)["job_id"]  # bad input is found here, before a GPU is rented
-        job = open_job(job_id, local.store)
-        sender = _Sender(endpoint, job, local, stop or threading.Event(), emit)
-        if not wait:
-            sender.send()
-            return job_id
-        event = sender.see_through()
-        if local.output and event["type"] == "job.succeeded":
-            fetch_artifacts(job.store, event["data"]["artifacts"], Path(local.output))
-    except Exception as cause:
-        event = error_event(as_job_error(cause), job_id)
-    emit(event)
-    return Result(event)
+    """Returns the outcome, or without `wait` the job's id.
+
+    Setting `stop` leaves a job on an HTTP service running, and saves and suspends one on Ray.
+    """
+    return submit_jobs([recipe], to, overrides=overrides, wait=wait, stop=stop, on_event=on_event)[0]
 
 
-class _Sender:
-    def __init__(
-        self, endpoint: Endpoint, job: Job, recipe: Recipe, stop: threading.Event, emit: Callable[[Event], None]
-    ) -> None:
-        self._endpoint, self._job, self._stop, self._emit = endpoint, job, stop, emit
-        self._patience = recipe.limits.max_attempts + recipe.host.max_refusals
-        remote = with_values(upload_inputs(recipe, job.store), {"job_id": job.id, "output": None, "store": None})
-        seconds = max(recipe.limits.attempt_seconds or LONGEST_EXECUTION_SECONDS, 5)
-        self._body = {
-            "input": escape_variables(remote.model_dump(mode="json", exclude_defaults=True)),
-            "policy": {"executionTimeout": round(seconds * 1000), "ttl": LONGEST_EXECUTION_SECONDS * 1000},
-        }
+def submit_jobs(
+    recipes: Iterable[AnyRecipe],
+    to: str,
+    *,
+    overrides: Iterable[str] = (),
+    wait: bool = True,
+    cpus: float | None = None,
+    stop: threading.Event | None = None,
+    on_event: OnEvent | None = None,
+) -> list[Result | str]:
+    """`submit_job` for many at once, with the results in the same order. `cpus` is what Ray reserves for each."""
+    recipes, overrides, stop = list(recipes), list(overrides), stop or threading.Event()
+    telling, preparing = threading.Lock(), threading.Lock()
 
-    def send(self) -> str:
-        return self._endpoint.run(self._body)["id"]
+    def emit(event: Event) -> None:
+        with telling:
+            (on_event or ignore)(event)
 
-    def see_through(self) -> Event:
-        request_id, advanced, fruitless = self.send(), -1, 0
-        while True:
-            answer = self._follow(request_id)
-            event = self._outcome(answer)
-            outcome = Result(event).outcome
-            if outcome in _FINAL:
-                return event
-            if outcome == "busy":  # another worker has it, so the job is getting on, or will be found lost
-                self._pause(BUSY_SECONDS)
-            else:
-                with suppress(JobError):
-                    advanced, before = last_advance(self._job), advanced
-                    fruitless *= advanced == before
-                if (fruitless := fruitless + 1) > self._patience:
-                    return event
-            message = f"The attempt ended as {outcome} ({event['data']['error']['message']}). The job is sent again."
-            self._emit(make_event("warning", **event["data"] | {"code": "resent", "message": message}))
-            request_id = _output(answer).get("continued_as") or self.send()
+    def conclude(event: Event) -> Result:
+        emit(event)
+        return Result(event)
 
-    def _follow(self, request_id: str) -> dict[str, Any]:
-        """Until the request has ended, or been forgotten."""
-        shown, answered = dict[str, Any](), time.monotonic()
-        while True:
-            self._pause(POLL_SECONDS)
-            try:
-                answer, answered = self._endpoint.status(request_id) or {}, time.monotonic()
-            except JobError as error:
-                if error.code != "endpoint_unavailable" or time.monotonic() - answered > OUTAGE_SECONDS:
-                    raise
-                continue
-            if answer.get("status") not in ("IN_QUEUE", "IN_PROGRESS", "RUNNING"):
-                return answer
-            output = _output(answer)
-            if output != shown and output.get("seq"):
-                stepped = output.get("step") != shown.get("step") and "eta_seconds" in output
-                self._emit(make_event("progress" if stepped else "heartbeat", **output))
-                shown = output
+    def submit(recipe: AnyRecipe, hire: Hire) -> Result | str:
+        job_id = None
+        try:
+            with preparing:  # one dataset is read at a time
+                local = as_recipe(recipe, overrides)
+                job_id = check_job(local)["job_id"]  # bad input is found here, before a GPU is rented
+                job = open_job(job_id, local.store)
+                remote = with_values(upload_inputs(local, job.store), {"job_id": job.id, "output": None})
+                courier = hire(job, remote, stop, emit)
+                courier.send()
+            if not wait:
+                return job_id
+            event = _see_through(courier, job, local, stop, emit)
+            if local.output and event["type"] == "job.succeeded":
+                fetch_artifacts(job.store, event["data"]["artifacts"], Path(local.output))
+        except Exception as cause:
+            event = error_event(as_job_error(cause), job_id)
+        return conclude(event)
 
-    def _outcome(self, answer: dict[str, Any]) -> Event:
-        """The store is asked first: a result can be lost on its way through the platform."""
-        with suppress(JobError):
-            if (result := self._job.control().result()) and result.event and answer.get("status") != "FAILED":
-                return result.event
-        data: dict[str, Any] = {"job_id": self._job.id, "attempt": 0, "seq": 1} | _output(answer)
-        with suppress(ValueError, TypeError, KeyError, AttributeError):
-            error = json.loads(answer["error"])
-            data |= {"state": error.pop("state"), "error": error}
-        state = data.pop("state", None)
-        data["artifacts"] = [{k: v for k, v in item.items() if k != "url"} for item in data.get("artifacts", [])]
-        if state == "succeeded" or (state in EXIT_CODES and "error" in data):
-            return make_event(state, **data)
-        if answer.get("status") == "CANCELLED":
-            return error_event(JobError("cancelled", f"Job {self._job.id} was cancelled"), self._job.id)
-        why = answer.get("error") or state or answer.get("status") or "the platform has forgotten the request"
-        return error_event(JobError("interrupted", str(why)[:500]), self._job.id)
-
-    def _pause(self, seconds: float) -> None:
-        if self._stop.wait(seconds):
-            raise JobError("interrupted", "The job goes on where it is; this command no longer follows it")
+    with ExitStack() as stack:
+        try:
+            if len(recipes) > MAX_JOBS:
+                raise JobError("setup_invalid", f"At most {MAX_JOBS} jobs are submitted at once")
+            hire = stack.enter_context(_connect(to, wait, cpus))
+        except JobError as error:
+            return [conclude(error_event(error))] * len(recipes)
+        if len(recipes) == 1:  # so that `on_event` is called on the caller's thread
+            return [submit(recipes[0], hire)]
+        return [task.result() for task in [Task(partial(submit, recipe, hire)) for recipe in recipes]]
 
 
-def _output(answer: dict[str, Any]) -> dict[str, Any]:
-    return answer["output"] if isinstance(answer.get("output"), dict) else {}
+@contextmanager
+def _connect(to: str, wait: bool, cpus: float | None) -> Iterator[Hire]:
+    if not to.startswith("ray://"):
+        yield partial(HttpCourier, Endpoint.at(to))
+        return
+    if not wait:
+        raise JobError("setup_invalid", "Ray ends a client's jobs when it leaves, so it must wait for them")
+    with needing("ray"):
+        from trainer.entry.ray import RayCourier, connected
+    with connected(to):
+        yield partial(RayCourier, cpus)
+
+
+def _see_through(courier: Courier, job: Job, recipe: Recipe, stop: threading.Event, emit: OnEvent) -> Event:
+    advanced, fruitless = -1, 0
+    while (outcome := Result(event := courier.outcome()).outcome) not in _FINAL and not stop.is_set():
+        if outcome == "busy":  # another worker has it, so the job is getting on, or will be found lost
+            pause(stop, BUSY_SECONDS)
+        else:
+            with suppress(JobError):
+                advanced, before = last_advance(job), advanced
+                fruitless *= advanced == before
+            if (fruitless := fruitless + 1) > recipe.limits.max_attempts + recipe.host.max_refusals:
+                break
+        message = f"The attempt ended as {outcome} ({event['data']['error']['message']}). The job is sent again."
+        emit(make_event("warning", **event["data"] | {"code": "resent", "message": message}))
+        courier.send()
+    return event

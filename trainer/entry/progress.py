@@ -14,9 +14,12 @@ PLAIN_EVERY_SECONDS = 10
 
 
 @contextmanager
-def event_printer(as_json: bool) -> Iterator[Callable[[Event], None]]:
+def event_printer(as_json: bool, several: bool = False) -> Iterator[Callable[[Event], None]]:
     if as_json:
         yield _print_json
+    elif several:
+        printers: dict[str, _Plain] = {}
+        yield lambda event: printers.setdefault(name := event["data"]["job_id"], _Plain(f"[{name}] "))(event)
     elif sys.stderr.isatty():
         with _bar() as on_event:
             yield on_event
@@ -31,9 +34,9 @@ def describe(event: Event) -> str | None:
         case "started":
             host = data["host"]
             start = f"resuming at step {data['from_step']} of" if data["from_step"] else "starting"
-            return (
-                f"Job {data['job_id']}: {start} {data['total_steps']} steps on {host['device']} ({host['precision']})"
-            )
+            ranks = f"{data['ranks']} ranks of " if data.get("ranks", 1) > 1 else ""
+            where = f"{ranks}{host['device']} ({host['precision']})"
+            return f"Job {data['job_id']}: {start} {data['total_steps']} steps on {where}"
         case "validation":
             return f"Step {data['step']}: validation loss {cell(data['loss'])}"
         case "sample":
@@ -64,8 +67,8 @@ def _print_json(event: Event) -> None:
 
 
 class _Plain:
-    def __init__(self) -> None:
-        self._shown = float("-inf")
+    def __init__(self, prefix: str = "") -> None:
+        self._prefix, self._shown = prefix, float("-inf")
 
     def __call__(self, event: Event) -> None:
         data, line = event["data"], describe(event)
@@ -75,7 +78,7 @@ class _Plain:
         elif event["type"] == "job.heartbeat" and due and data["phase"] != "train":
             line, self._shown = f"Phase: {data['phase']}", time.monotonic()
         if line:
-            print(printable(line), file=sys.stderr, flush=True)
+            print(printable(self._prefix + line), file=sys.stderr, flush=True)
 
 
 @contextmanager

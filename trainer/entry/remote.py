@@ -6,14 +6,13 @@ import os
 import signal
 import socket
 import sys
-from collections.abc import Iterator
-from contextlib import contextmanager
+from pathlib import Path
 from typing import Annotated
 
 import typer
 
-from trainer.entry.options import JobName, Json, RecipePath, Sets, StoreUrl, overrides, reporting, stop_on_signals
-from trainer.errors import JobError
+from trainer.entry.options import JobName, Json, Sets, StoreUrl, overrides, reporting, stop_on_signals
+from trainer.errors import JobError, needing
 
 SHUTDOWN_SECONDS = 2  # for open requests, such as event streams; jobs then get their own time to save
 
@@ -26,7 +25,7 @@ def serve(
 ) -> None:
     """Take jobs over HTTP, in RunPod's shape, and run one on each device."""
     with reporting(False):
-        with _needing("serve"):
+        with needing("serve"):
             import uvicorn
 
             from trainer.entry.access import is_loopback
@@ -76,37 +75,36 @@ def worker(
         if not (store_is_durable or terms.store.startswith("s3://") or outlives_container(terms.store)):
             where = "Set TRAIN_LORA_STORE to s3://bucket/prefix, or to a folder on a network volume"
             raise JobError("store_invalid", f"The store {terms.store} would vanish with this container. {where}.")
-        with _needing("runpod"):
+        with needing("runpod"):
             from trainer.entry.runpod import Worker
         del sys.argv[1:]  # the SDK reads them too
         Worker(terms, attempt_seconds).start(host_check)
 
 
 def submit(
-    recipe: RecipePath,
-    to: Annotated[str, typer.Option(metavar="URL", help="https://api.runpod.ai/v2/ENDPOINT, or a `serve` address.")],
+    recipes: Annotated[list[Path], typer.Argument(metavar="RECIPE...", help="YAML or JSON recipes.")],
+    to: Annotated[
+        str,
+        typer.Option(metavar="URL", help="https://api.runpod.ai/v2/ENDPOINT, a `serve` address, or ray://HEAD:10001."),
+    ],
     job_id: JobName = None,
     store: StoreUrl = None,
     sets: Sets = None,
-    wait: Annotated[bool, typer.Option(help="Follow the job, and send it again until it has a final outcome.")] = True,
+    wait: Annotated[bool, typer.Option(help="Follow each job, and send it again until it has a final outcome.")] = True,
+    cpus: Annotated[float | None, typer.Option(min=0, help="Ray: CPUs for each job. Default: one a rank.")] = None,
     as_json: Json = False,
 ) -> None:
-    """Upload a recipe's local data to the store, and run the job elsewhere."""
+    """Upload the recipes' local data to the store, and run the jobs elsewhere. Exits as the first that fails."""
     stop = stop_on_signals()
-    from trainer.entry.client import submit_job
+    from trainer.entry.client import submit_jobs
     from trainer.entry.progress import event_printer
 
-    with event_printer(as_json) as on_event:
+    with reporting(as_json):
+        if job_id and len(recipes) > 1:
+            raise JobError("setup_invalid", "--job-id names one job. Put a job_id into each recipe.")
+    with event_printer(as_json, several=len(recipes) > 1) as on_event:
         changes = overrides(sets, job_id=job_id, store=store)
-        result = submit_job(recipe, to, overrides=changes, wait=wait, stop=stop, on_event=on_event)
-    if not isinstance(result, str):
-        raise typer.Exit(result.exit_code)
-    print(json.dumps({"job_id": result}) if as_json else result)
-
-
-@contextmanager
-def _needing(extra: str) -> Iterator[None]:
-    try:
-        yield
-    except ModuleNotFoundError as error:
-        raise JobError("setup_invalid", f"{error.name} is missing: install train-lora's `{extra}` extra") from None
+        results = submit_jobs(recipes, to, overrides=changes, wait=wait, cpus=cpus, stop=stop, on_event=on_event)
+    for sent in (result for result in results if isinstance(result, str)):
+        print(json.dumps({"job_id": sent}) if as_json else sent)
+    raise typer.Exit(next((item.exit_code for item in results if not isinstance(item, str) and item.exit_code), 0))
