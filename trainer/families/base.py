@@ -65,6 +65,7 @@ class Family(ABC):
 
     shard_size: ClassVar[int]  # encoded samples per cache file
     cut_warning: ClassVar[str]
+    libraries: ClassVar[tuple[str, ...]] = ()  # slow imports, made while the weights download
 
     @classmethod
     @abstractmethod
@@ -110,6 +111,11 @@ class Family(ABC):
 
     def kohya_names(self, paths: Sequence[str]) -> KohyaNames:
         return {}
+
+
+def to_device(tensor: Tensor, device: torch.device) -> Tensor:
+    """From pinned memory, so that the host need not wait for the GPU."""
+    return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor.to(device)
 
 
 @contextmanager

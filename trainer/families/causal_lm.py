@@ -6,10 +6,10 @@ from pathlib import Path
 from typing import Any
 
 import torch
+import transformers
 from jinja2 import TemplateError
 from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
-from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
 from trainer.data.findings import Sample
 from trainer.data.frozen import Dataset
@@ -17,16 +17,19 @@ from trainer.errors import JobError
 from trainer.export.adapter import Adapter, Provenance
 from trainer.export.card import write_card
 from trainer.export.peft import MODEL, write_peft
-from trainer.families.base import BadSample, Encoded, Family, Shape, Slot, loading, require_all
+from trainer.families.base import BadSample, Encoded, Family, Shape, Slot, loading, require_all, to_device
 from trainer.families.chat import Renderer
+from trainer.families.packing import enable_packing
 from trainer.recipe.schema import Samples
 
 
 class CausalLM(Family):
     shard_size = 1024
     cut_warning = "Rows longer than data.max_length, or than the model's context, are cut"
+    libraries = ("transformers.models.auto.tokenization_auto", "transformers.models.llama.modeling_llama")
 
     model: Any
+    packs = False
 
     @classmethod
     def hub_files(cls, supplied: Collection[str] = ()) -> list[str]:
@@ -35,7 +38,7 @@ class CausalLM(Family):
     @cached_property
     def renderer(self) -> Renderer:
         with loading("the tokenizer"):
-            tokenizer = AutoTokenizer.from_pretrained(self.folder, trust_remote_code=False)
+            tokenizer = transformers.AutoTokenizer.from_pretrained(self.folder, trust_remote_code=False)
         if tokenizer.eos_token_id is None:
             raise JobError("model_invalid", "The model's tokenizer has no end token")
         return Renderer(tokenizer, use_template=self.data.template == "auto")
@@ -43,7 +46,7 @@ class CausalLM(Family):
     @cached_property
     def max_length(self) -> int:
         with loading("the model's configuration"):
-            config = AutoConfig.from_pretrained(self.folder, trust_remote_code=False)
+            config = transformers.AutoConfig.from_pretrained(self.folder, trust_remote_code=False)
         return min(self.data.max_length, getattr(config, "max_position_embeddings", None) or self.data.max_length)
 
     def encode(self, sample: Sample, dataset: Dataset) -> Encoded:
@@ -57,7 +60,7 @@ class CausalLM(Family):
 
     def load(self) -> dict[str, nn.Module]:
         with loading("the model"):
-            self.model, report = AutoModelForCausalLM.from_pretrained(
+            self.model, report = transformers.AutoModelForCausalLM.from_pretrained(
                 self.folder,
                 dtype=self.dtype,
                 device_map="cpu" if self.train.quantize else self.device,
@@ -66,6 +69,7 @@ class CausalLM(Family):
                 output_loading_info=True,
             )
         require_all(report["missing_keys"], "the model")
+        self.packs = enable_packing(self.model)
         self._head = next(
             path
             for path, layer in self.model.named_modules(prefix=MODEL)
@@ -92,17 +96,24 @@ class CausalLM(Family):
         return slot.tensors["tokens"].shape[1]
 
     def loss(self, slots: Sequence[Slot]) -> Tensor:
-        # Padding comes last, where causal attention never looks, so it needs no mask and no token of its own.
-        ids, labelled = pad_sequence([slot.tensors["tokens"].T for slot in slots], batch_first=True).long().unbind(-1)
-        rows, positions = labelled[:, 1:].nonzero().to(self.device).unbind(-1)
-        ids = ids.to(self.device)
+        tokens, extra = [slot.tensors["tokens"].T.long() for slot in slots], {}
+        if self.packs:
+            lengths = [len(row) for row in tokens]
+            places = torch.cat([torch.arange(length) for length in lengths])[None]
+            ids, labelled = torch.cat(tokens)[None].unbind(-1)
+            labelled = labelled * places  # a row's first token is not the last one's to predict
+            extra = {"position_ids": to_device(places, self.device), "row_lengths": lengths}
+        else:  # padding comes last, where causal attention never looks, so it needs no mask and no token of its own
+            ids, labelled = pad_sequence(tokens, batch_first=True).unbind(-1)
+        rows, positions = to_device(labelled[:, 1:].nonzero(), self.device).unbind(-1)
+        ids = to_device(ids.contiguous(), self.device)
 
         def only_labelled(_: nn.Module, inputs: tuple[Tensor, ...]) -> tuple[Tensor]:
             return (inputs[0][rows, positions][None],)
 
         # The head is the largest layer, so it sees only the positions that predict a label.
         with self.model.get_output_embeddings().register_forward_pre_hook(only_labelled):
-            logits = self.model(input_ids=ids, use_cache=False).logits[0]
+            logits = self.model(input_ids=ids, use_cache=False, **extra).logits.flatten(0, 1)
         return nn.functional.cross_entropy(logits.float(), ids[rows, positions + 1], reduction="none").sum()
 
     def generate(self, prompt: str, seed: int, settings: Samples, tick: Callable[[], None]) -> str:

@@ -3,8 +3,8 @@
 from pathlib import Path
 from typing import Any
 
+import diffusers
 import torch
-from diffusers import ModelMixin
 from safetensors.torch import load_file
 
 from trainer.families.base import loading, require_all
@@ -30,7 +30,7 @@ def _from_file(kind: Any, name: str, folder: Path, path: Path, dtype: torch.dtyp
 
     tensors = load_file(path)
     place = {"config": str(folder), "subfolder": name, "local_files_only": True}
-    if issubclass(kind, ModelMixin):
+    if issubclass(kind, diffusers.ModelMixin):
         return kind.from_single_file(tensors, dtype=dtype, **place), []
     if "CLIP" in kind.__name__ and whole.is_clip_model_in_single_file(kind, tensors):
         return whole.create_diffusers_clip_model_from_ldm(kind, tensors, torch_dtype=dtype, **place), []

@@ -22,7 +22,7 @@ from trainer.export.adapter import Adapter, Provenance
 from trainer.export.card import write_card
 from trainer.export.diffusers import write_diffusers
 from trainer.export.kohya import Base, KohyaNames, plain_name, write_kohya
-from trainer.families.base import BadSample, Encoded, Family, Remember, Shape, Slot, Tensors, loading
+from trainer.families.base import BadSample, Encoded, Family, Remember, Shape, Slot, Tensors, loading, to_device
 from trainer.families.components import load_component
 from trainer.families.objectives import FlowMatching, NoisePrediction
 from trainer.recipe.schema import Samples
@@ -33,6 +33,7 @@ Columns = dict[str, list[Tensor]]  # for each kind of conditioning, one tensor a
 class ImageFamily(Family):
     cut_warning = "Captions longer than the text encoder's limit (data.caption_tokens) are cut"
     shard_size = 16
+    libraries = ("diffusers.models.autoencoders", "diffusers.schedulers.scheduling_ddim", "transformers.modeling_utils")
 
     classes: ClassVar[dict[str, str]]  # of each component, as `module:Class`; the denoiser comes first
     tunable: ClassVar[dict[str, str]] = {}  # the text encoders that may get the adapter, and kohya's prefix for each
@@ -154,9 +155,9 @@ class ImageFamily(Family):
             weights.append((mask.flip(-1) if side else mask) * lesson.weight * prior)
             captions.append(word_caption(sample, self.data, slot.seed if slot.training else None))
 
-        noisy, time, target, _ = (torch.stack(column).to(self.device) for column in zip(*lessons, strict=True))
+        noisy, time, target, _ = (to_device(torch.stack(column), self.device) for column in zip(*lessons, strict=True))
         predicted = self._predict(noisy, time, self._conditioning([slot.tensors for slot in slots], captions))
-        return ((predicted - target).square() * torch.stack(weights).to(self.device)).flatten(1).mean(1).sum()
+        return ((predicted - target).square() * to_device(torch.stack(weights), self.device)).flatten(1).mean(1).sum()
 
     def generate(self, prompt: str, seed: int, settings: Samples, tick: Callable[[], None]) -> Image.Image:
         size = settings.size or Buckets.of(self.data).nearest((1, 1))
@@ -245,12 +246,12 @@ class ImageFamily(Family):
             row if caption else row | self._texts.get("", {}) for row, caption in zip(stored, captions, strict=True)
         ]
         names = [name for name in rows[0] if name.startswith("given.")]
-        given = {name.removeprefix("given."): [row[name].to(self.device) for row in rows] for name in names}
+        given = {name.removeprefix("given."): [to_device(row[name], self.device) for row in rows] for name in names}
         for encoder in self._live_encoders:
             with torch.autocast(self.device.type, enabled=False):
                 given |= self.embed(encoder, captions)
         given = {name: [tensor.to(self.dtype) for tensor in column] for name, column in given.items()}
-        return given | {"framing": [row["framing"].to(self.device) for row in rows]}
+        return given | {"framing": [to_device(row["framing"], self.device) for row in rows]}
 
     def _predict(self, noisy: Tensor, time: Tensor, given: Columns) -> Tensor:
         return self.predict(noisy.to(self.dtype), time, given).float()

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from trainer.errors import JobError
 from trainer.export.kohya import Base
+from trainer.families.base import to_device
 from trainer.families.clip import read_in_pieces
 from trainer.families.diffusion import Columns, ImageFamily
 from trainer.families.objectives import FlowMatching
@@ -71,7 +72,7 @@ class Flux(ImageFamily):
             pooled_projections=torch.stack(given["pooled"]),
             encoder_hidden_states=text,
             txt_ids=torch.zeros(text.shape[1], 3, device=self.device),
-            img_ids=places.to(self.device, torch.float32),
+            img_ids=to_device(places.float(), self.device),
         )
         return from_patches(output.sample, noisy)
 

@@ -5,8 +5,8 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple
 
+import diffusers
 import torch
-from diffusers import DDIMScheduler, FlowMatchEulerDiscreteScheduler
 from torch import Tensor
 
 from trainer.errors import JobError
@@ -29,7 +29,9 @@ class NoisePrediction:
         changes = {"prediction_type": settings.prediction, "rescale_betas_zero_snr": settings.zero_terminal_snr}
         given = {name: value for name, value in changes.items() if value is not None}
         self._settings = settings
-        self._scheduler = DDIMScheduler.from_pretrained(folder, clip_sample=False, timestep_spacing="trailing", **given)
+        self._scheduler = diffusers.DDIMScheduler.from_pretrained(
+            folder, clip_sample=False, timestep_spacing="trailing", **given
+        )
         self.prediction = self._scheduler.config.prediction_type
         if self.prediction not in ("epsilon", "v_prediction"):
             raise JobError("model_invalid", f"Prediction type {self.prediction} is not supported")
@@ -60,7 +62,10 @@ class FlowMatching:
     prediction = "flow"
 
     def __init__(self, folder: Path, settings: Train) -> None:
-        self._settings, self._config = settings, FlowMatchEulerDiscreteScheduler.from_pretrained(folder).config
+        self._settings, self._config = (
+            settings,
+            diffusers.FlowMatchEulerDiscreteScheduler.from_pretrained(folder).config,
+        )
 
     def pose(self, clean: Tensor, noise: Tensor, generator: torch.Generator) -> Lesson:
         if self._settings.timestep_sampling == "uniform":

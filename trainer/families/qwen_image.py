@@ -8,6 +8,7 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 from trainer.export.kohya import Base
+from trainer.families.base import to_device
 from trainer.families.diffusion import Columns, ImageFamily
 from trainer.families.objectives import FlowMatching
 from trainer.families.patches import from_patches, to_patches
@@ -35,7 +36,7 @@ class QwenImage(ImageFamily):
             hidden_states=to_patches(noisy),
             timestep=time,
             encoder_hidden_states=pad_sequence(given["text"], batch_first=True),
-            encoder_hidden_states_mask=None if mask.all() else mask.to(self.device),
+            encoder_hidden_states_mask=None if mask.all() else to_device(mask, self.device),
             img_shapes=[[(1, noisy.shape[-2] // 2, noisy.shape[-1] // 2)]] * len(noisy),
         )
         return from_patches(output.sample, noisy)

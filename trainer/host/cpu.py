@@ -21,6 +21,11 @@ def thread_count(offered: int, root: Path = Path("/")) -> int:
     return max(1, min([offered, *map(math.floor, cpu_quotas(root))]))
 
 
+def threads_for_each(workers: int) -> str:
+    """For OMP_NUM_THREADS. Workers that oversubscribe the cores run many times slower."""
+    return str(max(thread_count(offered_cores()) // workers, 1))
+
+
 def cpu_quotas(root: Path) -> list[float]:
     """The quota, in cores, of each cgroup from this process's up to the root; cgroup v2 and v1."""
     groups = {Path()}

@@ -7,6 +7,8 @@ from typing import Any
 
 import pynvml as nvml
 
+from trainer.host.cpu import threads_for_each
+
 _THROTTLE_BITS = {0x8: "hardware_slowdown", 0x20: "software_thermal", 0x40: "hardware_thermal", 0x80: "power_brake"}
 
 
@@ -33,7 +35,9 @@ def device_environments() -> list[dict[str, str]]:
         return [{}]
     visible = os.environ.get("CUDA_VISIBLE_DEVICES")
     names = visible.split(",") if visible else map(str, range(nvml.nvmlDeviceGetCount()))
-    return [{"CUDA_VISIBLE_DEVICES": name.strip()} for name in names]
+    devices = [name.strip() for name in names]
+    threads = threads_for_each(len(devices))
+    return [{"CUDA_VISIBLE_DEVICES": name, "OMP_NUM_THREADS": threads} for name in devices]
 
 
 def read_card(uuid: str) -> dict[str, Any]:

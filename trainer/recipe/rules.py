@@ -10,6 +10,7 @@ _OPERATIONAL = (
     "train.micro_batch_size",
     "train.gradient_checkpointing",
     "train.deterministic",
+    "train.compile",
     "train.validation_steps",
     "train.processes",
     "train.nodes",

@@ -222,6 +222,8 @@ class Train(Section):
     """Recompute activations to save memory. Turned on by itself when one sample does not fit."""
     deterministic: bool = True
     """Use deterministic GPU kernels. Without them a resumed run is equal only within rounding."""
+    compile: bool | Literal["inductor", "aot_eager", "eager"] = False
+    """Compile the model's blocks with `torch.compile`; `true` is `inductor`. The code is stored with the job."""
     validation_steps: Count = 250
     """Steps between validations. The first and last step are always validated."""
     processes: Auto | Annotated[int, Field(ge=1, le=64)] = "auto"

@@ -29,6 +29,7 @@ class Driver:
         self._damaged: list[Ref] = []
         self._start_seconds = 0.0
         self._can_prune = True
+        self._pauses: dict[int, float] = {}  # of the checkpoints that are not stored yet
         self.uploads = Uploads(self._commit, context.abort)
         self.gate = Gate(run.quick_job.store, run.recipe.host, lambda: context.claim.refusals, context.warn)
         self.gang = Gang(context)
@@ -153,6 +154,7 @@ class Driver:
             case "step":
                 self._on_step(message)
             case "checkpoint":
+                self._pauses[message["step"]] = round(message["pause_seconds"], 4)
                 self.uploads.add_checkpoint(message["step"], Path(message["path"]))
             case "shard":
                 self.uploads.add(lambda: self._save_shard(Path(message["path"])))
@@ -199,7 +201,8 @@ class Driver:
         checkpoints.commit(self._job, ref, path, self._frozen.fingerprint, context.uploaded)
         check_owner(self._job, context.claim)  # a zombie announces nothing and prunes nothing
         context.durable_step = step
-        context.emit("checkpoint", step=step)
+        pauses = [self._pauses.pop(saved) for saved in list(self._pauses) if saved <= step]
+        context.emit("checkpoint", step=step, pause_seconds=pauses[-1])
         try:
             checkpoints.prune(self._run.quick_job, ref, self._run.recipe.checkpoint.keep, self._damaged)
         except JobError as error:  # the next prune catches up

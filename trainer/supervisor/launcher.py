@@ -5,7 +5,7 @@ import threading
 from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 
-from trainer.host.cpu import offered_cores, thread_count
+from trainer.host.cpu import threads_for_each
 from trainer.supervisor.process import Process, WorkerProcess
 
 
@@ -22,8 +22,7 @@ class Launcher:
         return spare if spare and not spare.has_exited() else self._start()
 
     def start_torchrun(self, options: Sequence[str], ranks: int, loopback: bool) -> Process:
-        """The cores are shared out, since ranks that oversubscribe them run many times slower."""
-        environment = {**self.environment, "OMP_NUM_THREADS": str(max(thread_count(offered_cores()) // ranks, 1))}
+        environment = {**self.environment, "OMP_NUM_THREADS": threads_for_each(ranks)}
         if loopback:  # else gloo would listen on whatever the machine's name resolves to
             environment["GLOO_SOCKET_IFNAME"] = socket.if_indextoname(1)
         return self._parent.submit(Process, ["trainer.worker.torchrun", *options], environment).result()

@@ -12,12 +12,12 @@ import threading
 import traceback
 from contextlib import suppress
 
-from trainer.host.cpu import offered_cores, thread_count
 from trainer.protocol import Channel
 from trainer.worker.faults import classify
 from trainer.worker.imports import import_quickly
 from trainer.worker.lifetime import die_with_parent, on_stop_signals
 from trainer.worker.link import Link, Stopped
+from trainer.worker.tuning import tune_process
 
 
 def main() -> None:
@@ -28,8 +28,7 @@ def main() -> None:
     on_stop_signals(link.stop.set)
     link.listen(on_gone=lambda: os.killpg(0, signal.SIGKILL))
 
-    cores = offered_cores()
-    _configure(thread_count(cores))
+    cores = tune_process()
     try:
         import_quickly("trainer.worker.commands").serve(link, cores)
     except Stopped:
@@ -54,19 +53,6 @@ def _connect(line: str) -> Link:
     link = Link(Channel(connection), int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"]))
     link.send("hello", rank=link.rank, pid=os.getpid())
     return link
-
-
-def _configure(threads: int) -> None:
-    """Settings that libraries read once, as they are imported."""
-    os.environ["OMP_NUM_THREADS"] = str(threads)
-    for name, value in {
-        "MKL_NUM_THREADS": str(threads),
-        "RAYON_NUM_THREADS": str(threads),
-        "CUBLAS_WORKSPACE_CONFIG": ":4096:8",  # cuBLAS is deterministic only with a fixed workspace
-        "PYTORCH_ENABLE_MPS_FALLBACK": "1",
-        "HF_HUB_DISABLE_TELEMETRY": "1",
-    }.items():
-        os.environ.setdefault(name, value)
 
 
 if __name__ == "__main__":

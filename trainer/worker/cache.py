@@ -2,9 +2,10 @@
 
 import json
 from collections.abc import Callable, Iterator
+from functools import lru_cache
 from itertools import islice
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from safetensors import safe_open
 from safetensors.torch import load_file, save_file
@@ -18,6 +19,7 @@ from trainer.files import digest, replacing
 from trainer.worker.link import Link
 from trainer.worker.team import Team
 
+OPEN_SHARDS = 128
 _TICKS_PER_SHARD = 64
 
 
@@ -28,8 +30,14 @@ class Item(NamedTuple):
     shape: Shape
 
     def read(self) -> dict[str, Tensor]:
-        with safe_open(self.shard, "pt") as file:
-            return {part: file.get_tensor(f"{self.position}.{part}").clone() for part in self.parts}
+        file = _opened(self.shard)
+        return {part: file.get_tensor(f"{self.position}.{part}").clone() for part in self.parts}
+
+
+@lru_cache(maxsize=OPEN_SHARDS)
+def _opened(shard: Path) -> Any:
+    """Opening one parses its whole index, which takes longer than a GPU's step on the row."""
+    return safe_open(shard, "pt", backend="pread")
 
 
 def cache_split(family: Family, dataset: Dataset, split: str, folder: Path, link: Link, team: Team) -> list[Item]:
@@ -102,12 +110,16 @@ def remember(
 ) -> dict[str, Tensor]:
     if not team.share(shard := folder / f"extra-{digest(name)[:16]}.safetensors"):
         if team.is_chief:
-            _write(shard, make())
-            link.send("shard", path=str(shard))
+            store_shard(shard, make(), link)
         team.gather(0)
         team.share(shard)
         link.safe_point(warming=True)
     return {key: tensor.clone() for key, tensor in load_file(shard).items()}
+
+
+def store_shard(shard: Path, tensors: dict[str, Tensor], link: Link) -> None:
+    _write(shard, tensors)
+    link.send("shard", path=str(shard))
 
 
 def _write(shard: Path, tensors: dict[str, Tensor], metadata: dict[str, str] | None = None) -> None:

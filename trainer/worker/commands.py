@@ -1,5 +1,6 @@
 """Carries out the supervisor's commands: `bench`, then `load`, then `train`."""
 
+import pkgutil
 import queue
 from dataclasses import asdict
 
@@ -11,6 +12,7 @@ from trainer.worker.link import Link
 
 IDLE_SECONDS = 1.0
 _SESSION = "trainer.worker.session"
+_COMMON_FAMILIES = ("trainer.families.causal_lm:CausalLM", "trainer.families.diffusion:ImageFamily")
 
 
 def serve(link: Link, cores: int) -> None:
@@ -36,5 +38,9 @@ def _next_command(link: Link) -> Message:
     try:
         return link.commands.get(timeout=IDLE_SECONDS)
     except queue.Empty:
-        import_quickly(_SESSION)
-        return link.commands.get()
+        pass
+    import_quickly(_SESSION)
+    for name in _COMMON_FAMILIES:
+        if link.commands.empty():
+            import_quickly(*pkgutil.resolve_name(name).libraries, "torch._dynamo")
+    return link.commands.get()

@@ -5,7 +5,7 @@ from collections.abc import Callable, Collection, Mapping
 from pathlib import Path
 from typing import Any
 
-import huggingface_hub as hub
+from huggingface_hub import snapshot_download
 from tqdm import tqdm
 
 from trainer.errors import JobError, describe, is_disk_full
@@ -48,7 +48,7 @@ def _download(name: str, commit: str, patterns: list[str], link: Link) -> Path:
 
     try:
         with Path(os.devnull).open("w") as sink:
-            return Path(hub.snapshot_download(name, revision=commit, allow_patterns=patterns, tqdm_class=Reporting))
+            return Path(snapshot_download(name, revision=commit, allow_patterns=patterns, tqdm_class=Reporting))
     except Exception as error:
         if is_disk_full(error):
             raise

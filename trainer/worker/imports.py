@@ -5,11 +5,11 @@ import importlib
 from typing import Any
 
 
-def import_quickly(name: str) -> Any:
-    """They make a million objects that all live on, and collecting garbage among them would take seconds."""
+def import_quickly(*names: str) -> Any:
+    """Returns the last. They make a million objects that live on, and collecting garbage among them takes seconds."""
     gc.disable()
     try:
-        return importlib.import_module(name)
+        return [None, *map(importlib.import_module, names)][-1]
     finally:
         gc.freeze()
         gc.enable()

@@ -7,9 +7,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from peft import LoraConfig, inject_adapter_in_model
-from torch import Tensor, nn
-from transformers.pytorch_utils import Conv1D
+from torch import nn
 
 from trainer.data.order import derive_seed
 from trainer.errors import JobError
@@ -17,70 +15,51 @@ from trainer.export.adapter import Adapter, Pair
 from trainer.export.read import read_pairs
 from trainer.families.base import Family
 from trainer.recipe.schema import Lora
-
-Draws = list[tuple[int, int | None]]  # the seed and unpadded length of each sample in the forward pass
-
-
-class SlotDropout(nn.Module):
-    """A sample's mask depends on its seed and the layer, not on its neighbours or on what was drawn before.
-    So it is the same in any micro-batch, after a resume, and when gradient checkpointing computes it again."""
-
-    def __init__(self, rate: float, path: str, draws: Draws) -> None:
-        super().__init__()
-        self.rate, self.path, self.draws = rate, path, draws
-
-    def forward(self, x: Tensor) -> Tensor:
-        if not self.draws:
-            return x
-        noise = torch.ones(x.shape, device=x.device)
-        # Layers that see samples merged, such as experts and the head, get one mask for all of them.
-        by_sample = len(x) == len(self.draws) and (x.dim() > 2 or self.draws[0][1] is None)
-        parts = [(seed, noise[row, :length]) for row, (seed, length) in enumerate(self.draws)] if by_sample else []
-        for seed, part in parts or [(self.draws[0][0], noise)]:
-            part.uniform_(generator=torch.Generator(x.device).manual_seed(derive_seed(seed, self.path)))
-        return x * (noise >= self.rate) / (1 - self.rate)
+from trainer.worker.layers import AdaptedLayer, Draws, SlotDropout, is_transposed
+from trainer.worker.products import speed_up_frozen_layers
 
 
 class LoraModel:
     def __init__(self, family: Family, settings: Lora, seed: int, quantise: Callable[[Any], nn.Module] | None) -> None:
-        models = family.load()
+        self.models = models = family.load()
         self.draws: Draws = []
-        self.layers: dict[str, Any] = {}
-        self.parameters: dict[str, nn.Parameter] = {}
+        self.layers: dict[str, AdaptedLayer] = {}
         self._configs: dict[str, dict[str, Any]] = {}
         main = next(iter(models))
         for name, model in models.items():
-            paths = _adaptable(model.requires_grad_(False))
+            paths = _adaptable(model.requires_grad_(False).eval())  # the base model's own dropout stays off
             usual = [path for path in paths if family.is_default_target(f"{name}.{path}", bool(settings.conv_rank))]
             # lora.targets is about the main model. A text encoder always gets its usual layers.
             chosen = _select(paths, settings.targets) if name == main and settings.targets != "auto" else usual
-            self._configs[name] = config = _peft_config(model, chosen, settings)
-            inject_adapter_in_model(LoraConfig(**config), model)
-            model.eval()  # the base model's own dropout stays off
-            self.layers |= {f"{name}.{path}": model.get_submodule(path) for path in chosen}
+            self._configs[name] = _peft_config(model, chosen, settings)
+            for path in chosen:
+                model.set_submodule(path, self._adapt(name, path, model.get_submodule(path), settings, seed))
             for path in usual if quantise and name == main else []:
-                path += ".base_layer" * (path in chosen)
-                if quantise and isinstance(layer := model.get_submodule(path), nn.Linear | Conv1D):
+                path += ".base_layer" * (f"{name}.{path}" in self.layers)
+                if quantise and not isinstance(layer := model.get_submodule(path), nn.Conv2d):
                     model.set_submodule(path, quantise(layer))
-            model.to(family.device)
-        for path, layer in self.layers.items():
-            self._adopt(path, layer, settings, seed)
+            speed_up_frozen_layers(model.to(family.device))
+        self.parameters = {
+            f"{path}.{side}": parameter
+            for path, layer in self.layers.items()
+            for side, parameter in layer.named_parameters(recurse=False)
+        }
         self.text_parameters = [name for name in self.parameters if not name.startswith(f"{main}.")]
         self.kohya_names = family.kohya_names(list(self.layers))
         if settings.dora and any(path not in self.layers for group in self.kohya_names.values() for path in group):
             raise JobError("recipe_invalid", "With lora.dora, target all of the layers that kohya's format fuses")
 
-    def _adopt(self, path: str, layer: Any, settings: Lora, seed: int) -> None:
-        down, up = layer.lora_A["default"].float().weight, layer.lora_B["default"].float().weight
-        bound = 1 / math.sqrt(down[0].numel())  # Kaiming-uniform, as in peft and kohya
-        generator = torch.Generator().manual_seed(derive_seed(seed, "init", path))
-        down.data.copy_(torch.empty(down.shape).uniform_(-bound, bound, generator=generator))
-        self.parameters |= {f"{path}.down": down, f"{path}.up": up}
-        if settings.dora:
-            self.parameters[f"{path}.magnitude"] = layer.lora_magnitude_vector["default"].float().weight
-        if settings.dropout:
-            layer.lora_dropout["default"] = SlotDropout(settings.dropout, path, self.draws)
-            layer.training = True  # or DoRA would pass its dropout by
+    def _adapt(self, model: str, path: str, base: nn.Module, settings: Lora, seed: int) -> AdaptedLayer:
+        config, name = self._configs[model], f"{model}.{path}"
+        rank = config.get("rank_pattern", {}).get(path, config["r"])
+        alpha = config.get("alpha_pattern", {}).get(path, config["lora_alpha"])
+        dropout = SlotDropout(settings.dropout, name, self.draws) if settings.dropout else None
+        self.layers[name] = layer = AdaptedLayer(base, rank, alpha, settings.dora, dropout)
+        bound = 1 / math.sqrt(layer.down[0].numel())  # Kaiming-uniform, as in peft and kohya
+        layer.down.data.uniform_(
+            -bound, bound, generator=torch.Generator().manual_seed(derive_seed(seed, "init", name))
+        )
+        return layer
 
     def adapter(self) -> Adapter:
         values = {name: parameter.detach().to("cpu", copy=True) for name, parameter in self.parameters.items()}
@@ -88,7 +67,7 @@ class LoraModel:
             path: Pair(
                 values[f"{path}.down"],
                 values[f"{path}.up"],
-                layer.lora_alpha["default"],
+                layer.alpha,
                 values.get(f"{path}.magnitude"),
             )
             for path, layer in self.layers.items()
@@ -97,7 +76,7 @@ class LoraModel:
 
     def start_from(self, path: Path) -> None:
         """Begin with the file's effect on the model, whatever its alpha. Layers that it lacks start as usual."""
-        ranks = {name: layer.r["default"] for name, layer in self.layers.items()}
+        ranks = {name: layer.rank for name, layer in self.layers.items()}
         pairs, unused = read_pairs(path, ranks, self.kohya_names)
         if unused := unused or [name for name in pairs if name not in ranks]:
             problem = f"{len(unused)} tensors for layers that this recipe does not train, such as {unused[0]}"
@@ -106,7 +85,7 @@ class LoraModel:
         for name, pair in pairs.items():
             if (pair.magnitude is None) == (f"{name}.magnitude" in self.parameters):
                 raise JobError("recipe_invalid", "lora.dora must be set as it was for lora.init_from")
-            up = pair.up * (pair.scale / self.layers[name].scaling["default"])
+            up = pair.up * (pair.scale / self.layers[name].scale)
             for side, value in (("down", pair.down), ("up", up), ("magnitude", pair.magnitude)):
                 if value is None:
                     continue
@@ -117,7 +96,8 @@ class LoraModel:
 
 
 def _adaptable(model: nn.Module) -> list[str]:
-    return [path for path, layer in model.named_modules() if isinstance(layer, nn.Linear | nn.Conv2d | Conv1D)]
+    layers = model.named_modules()
+    return [path for path, layer in layers if isinstance(layer, nn.Linear | nn.Conv2d) or is_transposed(layer)]
 
 
 def _peft_config(model: nn.Module, paths: Sequence[str], settings: Lora) -> dict[str, Any]:
@@ -127,7 +107,7 @@ def _peft_config(model: nn.Module, paths: Sequence[str], settings: Lora) -> dict
         "lora_alpha": _whole(settings.alpha or settings.rank),
         "target_modules": _shortest_endings(paths, [path for path, _ in model.named_modules()]),
         "lora_dropout": 0.0,
-        "fan_in_fan_out": any(isinstance(model.get_submodule(path), Conv1D) for path in paths),
+        "fan_in_fan_out": any(is_transposed(model.get_submodule(path)) for path in paths),
     }
     wide = [path for path in paths if getattr(model.get_submodule(path), "kernel_size", (1, 1)) != (1, 1)]
     if settings.conv_rank and wide:

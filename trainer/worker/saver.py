@@ -11,7 +11,8 @@ from trainer.errors import JobError
 from trainer.files import replacing
 from trainer.recipe.schema import Checkpoint
 from trainer.worker.link import Link
-from trainer.worker.state import Snapshot, State
+from trainer.worker.snapshot import Snapshot
+from trainer.worker.state import State
 
 
 class Saver:
@@ -62,10 +63,10 @@ class Saver:
                 self._error = error
 
     def _write(self, snapshot: Snapshot) -> None:
-        # In numpy, which keeps to this thread: torch would start a second pool beside the one that trains.
-        if not all(numpy.isfinite(tensor.numpy()).all() for tensor in snapshot.tensors.values()):
+        tensors = snapshot.tensors.result()
+        if not all(numpy.isfinite(tensor.numpy()).all() for tensor in tensors.values()):
             raise JobError("non_finite", f"The adapter or optimiser holds NaN or infinity at step {snapshot.step}")
         path = self._folder / f"{snapshot.step:09d}.safetensors"
         with replacing(path) as partial:
-            save_file(snapshot.tensors, partial, snapshot.metadata)
-        self._link.send("checkpoint", step=snapshot.step, path=str(path))
+            save_file(tensors, partial, snapshot.metadata)
+        self._link.send("checkpoint", step=snapshot.step, path=str(path), pause_seconds=snapshot.pause_seconds)

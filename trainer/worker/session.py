@@ -3,6 +3,7 @@
 import pkgutil
 from collections import Counter
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from itertools import takewhile
 from pathlib import Path
@@ -20,8 +21,10 @@ from trainer.families.base import Family
 from trainer.recipe.schema import Recipe
 from trainer.worker import loop
 from trainer.worker.cache import cache_split, remember
+from trainer.worker.compiling import compile_blocks
 from trainer.worker.device import DTYPES, Device, make_deterministic
 from trainer.worker.hub import gather_model
+from trainer.worker.imports import import_quickly
 from trainer.worker.link import Link
 from trainer.worker.lora import LoraModel
 from trainer.worker.quantise import QuantisedLinear
@@ -43,7 +46,10 @@ class Session:
             make_deterministic(device)
 
         kind: type[Family] = pkgutil.resolve_name(spec["family"])
-        folder, weights = gather_model(spec["model"], spec["weights"], kind.hub_files, link)
+        with ThreadPoolExecutor(1) as pool:
+            gathering = pool.submit(gather_model, spec["model"], spec["weights"], kind.hub_files, link)
+            import_quickly(*kind.libraries)
+        folder, weights = gathering.result()
         self.family = kind(
             folder, weights, recipe.data, train, lora.text_encoder, device.place, DTYPES[device.precision]
         )
@@ -70,7 +76,10 @@ class Session:
         elif self._spec["init"]:
             self.lora.start_from(Path(self._spec["init"]))
         stepper = Stepper(self.family, self._items, state, self.lora.draws, recipe.train, self._device, link, team)
-        if not resumed or self._device.place.type == "cuda":  # a resumed job may be on a smaller card
+        if backend := "inductor" if recipe.train.compile is True else recipe.train.compile:
+            model, cache = next(iter(self.lora.models.values())), Path(self._spec["cache"])
+            compile_blocks(model, backend, stepper.probe, self._device.place, cache, link, team)
+        elif not resumed or self._device.place.type == "cuda":  # a resumed job may be on a smaller card
             stepper.probe()
 
         observers = []
@@ -121,7 +130,7 @@ class Session:
         for index, prompt in enumerate(settings.prompts):
             try:
                 self._link.tick(warming=True)
-                with torch.no_grad(), self._device.autocast():
+                with torch.no_grad(), self._device.autocast(), torch.compiler.set_stance("force_eager"):
                     seed = derive_seed(self._recipe.train.seed, "sample", index)
                     made = self.family.generate(prompt, seed, settings, partial(self._link.safe_point, warming=True))
                 if isinstance(made, str):

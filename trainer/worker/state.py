@@ -2,12 +2,13 @@
 
 import json
 import math
+import time
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from safetensors import safe_open
@@ -17,6 +18,7 @@ from trainer.errors import JobError
 from trainer.recipe.schema import Train
 from trainer.worker.device import Device
 from trainer.worker.optimisers import make_optimiser
+from trainer.worker.snapshot import Snapshot
 
 CPU_MICRO_BATCH = 4  # a CPU gains nothing from more, and the system kills a process that takes too much memory
 
@@ -34,12 +36,6 @@ class Layout:
         return None if self.gradient_checkpointing else Layout(1, True)
 
 
-class Snapshot(NamedTuple):
-    step: int
-    tensors: dict[str, Tensor]
-    metadata: dict[str, str]
-
-
 @dataclass
 class Counters:
     bad_steps: int = 0  # in a row with a non-finite loss or gradient
@@ -55,6 +51,7 @@ class State:
         """`rates` holds the peak rate of each parameter that has one of its own."""
         self.parameters, self._settings = parameters, settings
         self.step, self.counters = 0, Counters()
+        self._last_snapshot: Snapshot | None = None
         self.ema: dict[str, Tensor] = {}
         self.best: dict[str, Tensor] = {}  # the weights of the best validation, when that may end the job
         assert settings.learning_rate
@@ -70,6 +67,9 @@ class State:
         self.layout = self._asked_layout = Layout(min(micro, settings.batch_size), settings.gradient_checkpointing)
 
     def update(self, rate: float) -> None:
+        if self._last_snapshot:
+            self._last_snapshot.wait()
+            self._last_snapshot = None
         decay = self._settings.ema_decay
         if decay and not self.ema:
             self.ema = self._copies()
@@ -109,8 +109,10 @@ class State:
                 self.parameters[name].data = value
 
     def snapshot(self) -> Snapshot:
-        """Copies, so that training may go on while they are written."""
-        kinds: dict[str, Mapping[str, Tensor]] = {"adapter": self.parameters, "ema": self.ema, "best": self.best}
+        """It is copied while the next step's gradients are computed. Only `update` has to wait for that."""
+        began = time.perf_counter()
+        own = {name: parameter.data for name, parameter in self.parameters.items()}  # `wearing` swaps them
+        kinds = {"adapter": own, "ema": self.ema, "best": self.best}
         tensors = {f"{kind}/{name}": value for kind, weights in kinds.items() for name, value in weights.items()}
         numbers: dict[str, Any] = {}
         for name, parameter in self.parameters.items():
@@ -125,8 +127,8 @@ class State:
             "layout": asdict(self.layout),
             "asked_layout": asdict(self._asked_layout),
         }
-        copies = {name: tensor.detach().to("cpu", copy=True) for name, tensor in tensors.items()}
-        return Snapshot(self.step, copies, {"state": json.dumps(values)})
+        self._last_snapshot = Snapshot(self.step, tensors, {"state": json.dumps(values)}, began)
+        return self._last_snapshot
 
     def restore(self, path: Path) -> None:
         device = next(iter(self.parameters.values())).device

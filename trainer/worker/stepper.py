@@ -17,8 +17,8 @@ from trainer.recipe.schema import Train
 from trainer.worker.cache import Item
 from trainer.worker.device import Device
 from trainer.worker.faults import is_out_of_memory
+from trainer.worker.layers import Draws
 from trainer.worker.link import Link
-from trainer.worker.lora import Draws
 from trainer.worker.schedule import learning_rate
 from trainer.worker.state import Layout, State
 from trainer.worker.team import Team
