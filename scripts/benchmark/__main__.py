@@ -7,7 +7,6 @@ import argparse
 import itertools
 import json
 import os
-import signal
 import sys
 import tempfile
 import threading
@@ -59,15 +58,8 @@ class Benchmark:
 
     def ours(self, recipe, *flags, job=None, **options):
         """At its default settings, on S3, with empty scratch space."""
-        line = [
-            sys.executable,
-            "-m",
-            "trainer",
-            recipe,
-            "--json",
-            "--store",
-            f"s3://{BUCKET}/{job or self.fresh().name}",
-        ]
+        store = f"s3://{BUCKET}/{job or self.fresh().name}"
+        line = [sys.executable, "-m", "trainer", recipe, "--json", "--store", store]
         return Run([*line, *flags], {"TRAIN_LORA_WORKDIR": str(self.fresh())}, **options)
 
     def peer(self, script, *arguments, python=sys.executable, **options):
@@ -88,7 +80,8 @@ class Benchmark:
         starters |= {name: lambda name=name: self.text_peer(name, recipe) for name in self.options.text_peers}
         runs = self.in_turns(starters)
         show("Text: seconds for one pass", runs, "training")
-        show("Text: seconds from launch to the end of the first step", runs, "first_step")
+        show("Text: seconds from launch to the first step", runs, "ready")
+        show("  and to its end", runs, "first_step")
         show("Text: peak GB of host memory", runs, "gigabytes")
 
     def images(self):
@@ -135,30 +128,34 @@ class Benchmark:
 
     def warm(self):
         """As `serve` and `worker` run jobs: with a spare process that has done its imports."""
-        recipe, launcher, seconds = self.text_recipe(400), Launcher(keep_spare=True), {"next job": [], "restart": []}
+        recipe, launcher = self.text_recipe(400), Launcher(keep_spare=True)
         launcher.warm()
         time.sleep(15)
-        for _ in range(self.options.rounds):
-            stop, marks = threading.Event(), [time.monotonic()]
-
-            def on_event(event, stop=stop, marks=marks):
-                attempt = event["data"]["attempt"]
-                if event["type"] == "job.progress" and len(marks) == 2 * attempt - 1:
-                    marks.append(time.monotonic())
-                if event["type"] == "job.checkpoint" and len(marks) == 2:
-                    workers = [child for child in psutil.Process().children() if "trainer.worker" in child.cmdline()]
-                    min(workers, key=psutil.Process.create_time).send_signal(signal.SIGKILL)
-                    marks.append(time.monotonic())
-                if event["type"] == "job.checkpoint" and attempt == 2:
-                    stop.set()
-
-            changes = [f"store=s3://{BUCKET}/{self.fresh().name}"]
-            run_job(recipe, overrides=changes, stop=stop, on_event=on_event, launcher=launcher)
-            seconds["next job"].append(marks[1] - marks[0])
-            seconds["restart"].append(marks[3] - marks[2])
+        lives = [self._killed_once(recipe, launcher) for _ in range(self.options.rounds)]
         launcher.close()
-        cold = [self.text_peer("trainer", self.text_recipe(4)).first_step for _ in range(self.options.rounds)]
-        show("Warm worker: seconds to the end of the first step", {"trainer, cold": cold, **seconds})
+        cold = [self.text_peer("trainer", self.text_recipe(4)) for _ in range(self.options.rounds)]
+        for title, name in (("Warm worker: seconds to the first step", "started"), ("  and to its end", "progress")):
+            ours = {kind: [life[at, name] for life in lives] for at, kind in ((1, "next job"), (2, "restart"))}
+            show(title, {"trainer, cold": [run.times(name)[0] for run in cold], **ours})
+
+    def _killed_once(self, recipe, launcher):
+        """Seconds to the first event of each kind and attempt, from the call or from the kill."""
+        stop, since, firsts = threading.Event(), {1: time.monotonic()}, {}
+
+        def on_event(event):
+            attempt, name = event["data"]["attempt"], event["type"].removeprefix("job.")
+            if attempt in since:
+                firsts.setdefault((attempt, name), time.monotonic() - since[attempt])
+            if name == "checkpoint" and attempt == 1:
+                workers = [child for child in psutil.Process().children() if "trainer.worker" in child.cmdline()]
+                min(workers, key=psutil.Process.create_time).kill()
+                since[2] = time.monotonic()
+            if name == "checkpoint" and attempt == 2:
+                stop.set()
+
+        changes = [f"store=s3://{BUCKET}/{self.fresh().name}"]
+        run_job(recipe, overrides=changes, stop=stop, on_event=on_event, launcher=launcher)
+        return firsts
 
     def faults(self):
         """The job takes Trainer five minutes when nothing happens. Both save every 15 seconds."""

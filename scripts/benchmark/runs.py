@@ -49,6 +49,10 @@ class Run:
         return self.times("progress")[0]
 
     @property
+    def ready(self):
+        return self.times("started")[0]
+
+    @property
     def training(self):
         return self.times("progress")[-1] - self.times("started")[0]
 

@@ -32,12 +32,11 @@ class Cluster(ExitStack):
         os.environ.update(quiet, HOME=str(home), RAY_CLIENT_RECONNECT_GRACE_PERIOD="0")
         self._home, self._nodes = home, {}
 
-    def start(self, name, *flags, **environment):
-        line = [Path(sys.executable).with_name("ray"), "start", "--block", "--node-ip-address=127.0.0.1", *flags]
+    def start(self, name, line, **environment):
         environment |= {"TRAIN_LORA_WORKER_ID": name, "TRAIN_LORA_WORKDIR": str(self._home / name)}
         with (log := self._home / f"{name}.log").open("w") as output:
             self._nodes[name] = subprocess.Popen(
-                [*line, "--object-store-memory=100000000"],
+                line,
                 env=os.environ | environment | {"PYTHONUNBUFFERED": "1"},
                 stdout=output,
                 stderr=output,
@@ -48,10 +47,12 @@ class Cluster(ExitStack):
 
     def start_head(self, name):
         folder = self.enter_context(tempfile.TemporaryDirectory(ignore_cleanup_errors=True))  # short, for its sockets
-        self.start(name, "--head", "--num-cpus=0", "--include-dashboard=false", f"--temp-dir={folder}")
+        flags = ["--head", "--block", "--node-ip-address=127.0.0.1", "--include-dashboard=false", "--num-cpus=0"]
+        flags += ["--object-store-memory=100000000", f"--temp-dir={folder}"]
+        self.start(name, [Path(sys.executable).with_name("ray"), "start", *flags])
 
     def start_node(self, name, **environment):
-        self.start(name, "--address=127.0.0.1:6379", "--num-cpus=1", **planted("pace(0.2)") | environment)
+        self.start(name, [sys.executable, Path(__file__).with_name("ray_node.py")], **planted("pace(0.2)") | environment)
 
     def kill(self, name):
         if (node := self._nodes[name]).poll() is None:
@@ -76,7 +77,8 @@ def test_six_jobs_outlive_a_node_and_the_head(s3, text_job, bench, tmp_path):
         cluster.start_node("a")
         cluster.start_node("b")
         first = cluster.enter_context(Child(submit))
-        victim = first.until("started", lambda data: data["worker"] == "b")["job_id"]
+        assert (on_b := first.until("started", lambda data: data["worker"] == "b")), first.events[-1]
+        victim = on_b["job_id"]
         eventually(lambda: _durable(s3, victim))
         cluster.kill("b")
         assert first.until("warning", lambda data: data["code"] == "resent")["job_id"] == victim

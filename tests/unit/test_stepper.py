@@ -1,6 +1,7 @@
 """Faults inside a step."""
 
 import math
+import resource
 
 import pytest
 import torch
@@ -46,7 +47,15 @@ def test_lasting_nan_fails_and_is_never_saved(bench, text_job):
     assert all(tensor.isfinite().all() for tensor in load_file(training.checkpoints[2]).values())
 
 
-def test_the_longest_row_is_tried_first_and_the_layout_shrinks_to_fit(bench, text_job):
+@pytest.fixture
+def memory_limit():
+    before = resource.getrlimit(resource.RLIMIT_DATA)
+    resource.setrlimit(resource.RLIMIT_DATA, (1 << 40, before[1]))
+    yield
+    resource.setrlimit(resource.RLIMIT_DATA, before)
+
+
+def test_the_longest_row_is_tried_first_and_the_layout_shrinks_to_fit(bench, text_job, memory_limit):
     text_job["train"]["batch_size"] = 4
     tight = limit_memory(
         bench.load(text_job), lambda slots: sum(s.tensors["tokens"].shape[1] for s in slots) < 70

@@ -23,6 +23,23 @@ from trainer.families.packing import enable_packing
 from trainer.recipe.schema import Samples
 
 
+class _CrossEntropy(torch.autograd.Function):
+    """Summed over the rows. It makes one tensor of the logits' size where torch's own makes three or four."""
+
+    @staticmethod
+    def forward(context: Any, logits: Tensor, targets: Tensor) -> Tensor:
+        values = logits.to(torch.float32, copy=True)
+        chosen = values.sub_(values.amax(1, keepdim=True)).gather(1, targets)
+        total = values.exp_().sum(1, keepdim=True)
+        context.values, context.total = values.scatter_(1, targets, chosen.exp() - total), total
+        return (total.log() - chosen).sum()
+
+    @staticmethod
+    def backward(context: Any, *gradients: Tensor) -> tuple[Tensor, None]:
+        values, context.values = context.values, None
+        return values.mul_(gradients[0] / context.total), None
+
+
 class CausalLM(Family):
     shard_size = 1024
     cut_warning = "Rows longer than data.max_length, or than the model's context, are cut"
@@ -114,7 +131,7 @@ class CausalLM(Family):
         # The head is the largest layer, so it sees only the positions that predict a label.
         with self.model.get_output_embeddings().register_forward_pre_hook(only_labelled):
             logits = self.model(input_ids=ids, use_cache=False, **extra).logits.flatten(0, 1)
-        return nn.functional.cross_entropy(logits.float(), ids[rows, positions + 1], reduction="none").sum()
+        return _CrossEntropy.apply(logits, ids[rows, positions + 1, None])
 
     def generate(self, prompt: str, seed: int, settings: Samples, tick: Callable[[], None]) -> str:
         tokenizer = self.renderer.tokenizer

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import ClassVar
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from trainer.export.kohya import Base
 from trainer.families.clip import joined_layer, piece_size, read_in_pieces
@@ -34,6 +34,11 @@ class StableDiffusion(ImageFamily):
         pieces = read_in_pieces(model, self.tokenizer(encoder), captions, self.token_limit)
         final_norm = getattr(model, "text_model", model).final_layer_norm
         return {"text": list(final_norm(joined_layer(pieces, self.data.clip_skip)))}
+
+    def load(self) -> dict[str, nn.Module]:
+        models = super().load()
+        self.denoiser.to(memory_format=torch.channels_last)  # or its attention blocks make each convolution copy
+        return models
 
     def predict(self, noisy: Tensor, time: Tensor, given: Columns) -> Tensor:
         return self.denoiser(noisy, time, torch.stack(given["text"])).sample

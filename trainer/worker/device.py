@@ -1,6 +1,7 @@
 """Chooses the device and precision."""
 
 import os
+import resource
 from dataclasses import dataclass
 
 import torch
@@ -16,6 +17,12 @@ class Device:
     place: torch.device
     precision: str
     fault: str | None = None  # why we are on the CPU although there is a GPU
+
+    @property
+    def reports_full_memory(self) -> bool:
+        """Without a limit on the process, the system kills a worker on the CPU, and no smaller batch can follow."""
+        limits = (resource.getrlimit(kind)[0] for kind in (resource.RLIMIT_AS, resource.RLIMIT_DATA))
+        return self.place.type != "cpu" or any(limit != resource.RLIM_INFINITY for limit in limits)
 
     def autocast(self) -> torch.autocast:
         return torch.autocast(self.place.type, DTYPES[self.precision], enabled=self.precision != "fp32")

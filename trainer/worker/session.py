@@ -79,7 +79,7 @@ class Session:
         if backend := "inductor" if recipe.train.compile is True else recipe.train.compile:
             model, cache = next(iter(self.lora.models.values())), Path(self._spec["cache"])
             compile_blocks(model, backend, stepper.probe, self._device.place, cache, link, team)
-        elif not resumed or self._device.place.type == "cuda":  # a resumed job may be on a smaller card
+        elif self._device.reports_full_memory:  # on a resume too, which may be on a smaller card
             stepper.probe()
 
         observers = []

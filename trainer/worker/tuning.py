@@ -16,6 +16,7 @@ def tune_process() -> int:
     """Returns the cores that the machine appears to offer."""
     threads = str(thread_count(cores := offered_cores()))
     os.environ["OMP_NUM_THREADS"] = threads
+    os.environ["USE_HUB_KERNELS"] = "0"  # code fetched at run time could differ between two attempts
     for name, value in {
         "MKL_NUM_THREADS": threads,
         "RAYON_NUM_THREADS": threads,
