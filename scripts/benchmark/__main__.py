@@ -117,7 +117,7 @@ class Benchmark:
         return peers
 
     def supervision(self):
-        recipe = self.text_recipe(2000 if GPU else 160)
+        recipe = self.text_recipe(2000 if GPU else 96)
         bare = [sys.executable, "-m", "scripts.benchmark.unsupervised", recipe]
         runs = self.in_turns(
             {"supervised, on S3": lambda: self.ours(recipe), "bare": lambda: Run([*bare, self.fresh()])}

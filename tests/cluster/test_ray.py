@@ -21,6 +21,7 @@ from trainer.job.layout import Job
 from trainer.store import open_store
 
 ADDRESS = "ray://127.0.0.1:10001"
+NO_FORK_HANDLERS = {"GRPC_ENABLE_FORK_SUPPORT": "0"}  # with them, the head at times fails to start a client's server
 
 
 class Cluster(ExitStack):
@@ -49,10 +50,12 @@ class Cluster(ExitStack):
         folder = self.enter_context(tempfile.TemporaryDirectory(ignore_cleanup_errors=True))  # short, for its sockets
         flags = ["--head", "--block", "--node-ip-address=127.0.0.1", "--include-dashboard=false", "--num-cpus=0"]
         flags += ["--object-store-memory=100000000", f"--temp-dir={folder}"]
-        self.start(name, [Path(sys.executable).with_name("ray"), "start", *flags])
+        self.start(name, [Path(sys.executable).with_name("ray"), "start", *flags], **NO_FORK_HANDLERS)
 
     def start_node(self, name, **environment):
-        self.start(name, [sys.executable, Path(__file__).with_name("ray_node.py")], **planted("pace(0.2)") | environment)
+        self.start(
+            name, [sys.executable, Path(__file__).with_name("ray_node.py")], **planted("pace(0.2)") | environment
+        )
 
     def kill(self, name):
         if (node := self._nodes[name]).poll() is None:

@@ -129,7 +129,9 @@ def test_a_compiled_job_resumes_and_exports_plain_names(bench, any_job):
     any_job["lora"]["dropout"] = 0
     torch.compiler.reset()
     compiled = bench.train(any_job, {"train.compile": "eager"})
-    assert identical(bench.train(any_job, {"train.compile": "eager"}, compiled.checkpoints[2]).tensors, compiled.tensors)
+    assert identical(
+        bench.train(any_job, {"train.compile": "eager"}, compiled.checkpoints[2]).tensors, compiled.tensors
+    )
     torch.testing.assert_close(compiled.tensors, bench.train(any_job).tensors, atol=1e-4, rtol=1e-3)
 
 

@@ -82,12 +82,9 @@ class RayCourier:
         self._job.store.put(self._marker, b"")
         with _reaching_the_head():
             fit = {node["NodeID"] for node in ray.nodes() if node["Alive"] and self._fits(node["Resources"])}
-            avoided = (
-                self._refused if fit - self._refused else set()
-            )  # with nowhere else to go, host.max_refusals rules
-            options: dict[str, Any] = (
-                {"label_selector": {"ray.io/node-id": f"!in({','.join(avoided)})"}} if avoided else {}
-            )
+            options: dict[str, Any] = {}
+            if self._refused and fit - self._refused:  # with nowhere else to go, host.max_refusals rules
+                options["label_selector"] = {"ray.io/node-id": f"!in({','.join(self._refused)})"}
             # Retries are the caller's, which counts them against the job's progress.
             task = ray.remote(num_cpus=self._needs["CPU"], num_gpus=self._needs["GPU"], max_retries=0, **options)
             self._task = task(run_on_node).remote(self._settings, self._marker)

@@ -119,7 +119,7 @@ class CausalLM(Family):
             places = torch.cat([torch.arange(length) for length in lengths])[None]
             ids, labelled = torch.cat(tokens)[None].unbind(-1)
             labelled = labelled * places  # a row's first token is not the last one's to predict
-            extra = {"position_ids": to_device(places, self.device), "row_lengths": lengths}
+            extra = {"position_ids": to_device(places, self.device), "row_lengths": torch.tensor(lengths)}
         else:  # padding comes last, where causal attention never looks, so it needs no mask and no token of its own
             ids, labelled = pad_sequence(tokens, batch_first=True).unbind(-1)
         rows, positions = to_device(labelled[:, 1:].nonzero(), self.device).unbind(-1)

@@ -1,6 +1,5 @@
 """Rows laid end to end with no padding, and attention kept within each."""
 
-from collections.abc import Sequence
 from functools import lru_cache
 from typing import Any
 
@@ -34,17 +33,18 @@ def enable_packing(model: Any) -> bool:
 
 
 def _attend(
-    module: Any, query: Tensor, key: Tensor, value: Tensor, mask: Any, row_lengths: Sequence[int] = (), **options: Any
+    module: Any, query: Tensor, key: Tensor, value: Tensor, mask: Any, row_lengths: Tensor | None = None, **options: Any
 ) -> tuple[Tensor, None]:
     """Takes (1, heads, tokens, width), and returns (1, tokens, heads, width)."""
     from transformers.integrations.sdpa_attention import sdpa_attention_forward as attend
 
-    if len(row_lengths) < 2:
+    lengths = [] if row_lengths is None else row_lengths.tolist()  # a tensor, whose values compiled code ignores
+    if len(lengths) < 2:
         return attend(module, query, key, value, mask, **options)
-    if len(row_lengths) <= MOST_CALLS:
-        rows = zip(*(tensor.split(list(row_lengths), 2) for tensor in (query, key, value)), strict=True)
+    if len(lengths) <= MOST_CALLS:
+        rows = zip(*(tensor.split(lengths, 2) for tensor in (query, key, value)), strict=True)
         return torch.cat([attend(module, *row, None, **options)[0] for row in rows], 1), None
-    places, real = _padded_places(tuple(row_lengths), query.device)
+    places, real = _padded_places(tuple(lengths), query.device)
     padded = (part[0][:, places].transpose(0, 1) for part in (query, key, value))
     return attend(module, *padded, None, **options)[0].flatten(0, 1)[real][None], None
 

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from safetensors.torch import load_file
+from torch.fx.experimental import _config as shapes
 
 from trainer.files import digest
 from trainer.host.cpu import cpu_name
@@ -25,6 +26,7 @@ def compile_blocks(
     if known := team.share(shard := cache / f"compiled-{name}.safetensors"):
         torch.compiler.load_cache_artifacts(load_file(shard)["code"].numpy().tobytes())
     torch._dynamo.config.recompile_limit = torch._dynamo.config.accumulated_recompile_limit = MOST_VARIANTS
+    shapes.use_duck_shape = False  # sizes that happen to be equal in the warm-up need not stay so
     kinds = getattr(model, "_repeated_blocks", None) or model._no_split_modules or ()
     for block in [module for module in model.modules() if type(module).__name__ in kinds] or [model]:
         block.compile(backend=backend, dynamic=True)

@@ -52,7 +52,9 @@ class AdaptedLayer(nn.Module):
         self.down = nn.Parameter(torch.zeros(rank, *shape[1:]))
         self.up = nn.Parameter(torch.zeros(shape[0], rank, *[1] * (len(shape) - 2)))
         self.magnitude = nn.Parameter(self._norms(self._weight).cpu()) if dora else None
-        self._is_pointwise = self._is_convolution and base.kernel_size == base.stride == (1, 1) and not any(base.padding)
+        self._is_pointwise = (
+            self._is_convolution and base.kernel_size == base.stride == (1, 1) and not any(base.padding)
+        )
 
     def __getattr__(self, name: str) -> Any:
         """Models read `weight` and the like off their layers."""
