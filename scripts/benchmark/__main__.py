@@ -109,7 +109,8 @@ class Benchmark:
             script = options.kohya / ("sdxl_train_network.py" if GPU else "train_network.py")
             flags = [f"--train_data_dir={photos.parent}", "--network_module=networks.lora", f"--network_dim={RANK}"]
             flags += ["--network_train_unet_only", "--cache_latents", "--sdpa", "--max_data_loader_n_workers=0"]
-            peers["kohya"] = lambda: self.peer(script, *common, *flags, python=options.kohya_python)
+            line = [HERE / "kohya_peer.py", script, model, *common, *flags]
+            peers["kohya"] = lambda: self.peer(*line, python=options.kohya_python)
         if layers == "attention" and options.diffusers:
             path = options.diffusers / f"examples/dreambooth/train_dreambooth_lora{'_sdxl' * GPU}.py"
             own = [f"--instance_data_dir={photos}", "--instance_prompt=sks dog", f"--rank={RANK}"]

@@ -80,7 +80,8 @@ def test_six_jobs_outlive_a_node_and_the_head(s3, text_job, bench, tmp_path):
         cluster.start_node("a")
         cluster.start_node("b")
         first = cluster.enter_context(Child(submit))
-        assert (on_b := first.until("started", lambda data: data["worker"] == "b")), first.events[-1]
+        on_b = first.until("started", lambda data: data["worker"] == "b")
+        assert on_b, first.events[-1]
         victim = on_b["job_id"]
         eventually(lambda: _durable(s3, victim))
         cluster.kill("b")

@@ -13,6 +13,7 @@ from tests.support.local import identical
 from trainer.families import packing
 from trainer.families.base import Slot
 from trainer.worker import products, snapshot
+from trainer.worker.layers import AdaptedLayer
 
 EXPERTS = {"num_experts": 4, "num_local_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16}
 SETTINGS = {"mistral": {"sliding_window": None}, "mixtral": EXPERTS, "qwen3_moe": EXPERTS}
@@ -84,6 +85,15 @@ def test_a_model_that_does_not_fit_is_not_packed(bench, text_job, tmp_path, kind
 )
 def test_text_options(bench, text_job, llama, changes):
     check_text(bench, text_job, llama, changes)
+
+
+def test_a_layer_of_another_class_keeps_its_own_forward():
+    class Doubling(torch.nn.Linear):
+        def forward(self, x):
+            return 2 * super().forward(x)
+
+    base, x = Doubling(3, 5), torch.ones(2, 3)
+    assert torch.equal(AdaptedLayer(base, 2, 2, False, None)(x), base(x))
 
 
 def test_the_products_of_onednn(bench, text_job, llama, monkeypatch):

@@ -1,4 +1,4 @@
-"""`train.compile`: the repeated blocks are compiled in place, so every name stays, and the code outlives the machine."""
+"""`train.compile`: the repeated blocks are compiled in place, so that every name stays, and the code is stored."""
 
 from collections.abc import Callable
 from pathlib import Path

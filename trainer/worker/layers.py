@@ -6,9 +6,10 @@ import torch
 from torch import Tensor, nn
 
 from trainer.data.order import derive_seed
-from trainer.worker.products import product
+from trainer.worker.products import FrozenLinear, product
 
 Draws = list[tuple[int, int | None]]  # the seed and unpadded length of each sample in the forward pass
+_PLAIN = (nn.Linear, FrozenLinear, nn.Conv2d)
 
 
 def is_transposed(layer: nn.Module) -> bool:
@@ -48,7 +49,8 @@ class AdaptedLayer(nn.Module):
         self.base_layer, self.dropout = base, dropout
         self.rank, self.alpha, self.scale = rank, alpha, alpha / rank
         self._is_convolution = isinstance(base, nn.Conv2d)
-        shape = self._weight.shape
+        # A layer of another class, such as one that came quantised, may keep its weight in any form.
+        shape = (base.out_features, base.in_features) if isinstance(base, nn.Linear) else self._weight.shape
         self.down = nn.Parameter(torch.zeros(rank, *shape[1:]))
         self.up = nn.Parameter(torch.zeros(shape[0], rank, *[1] * (len(shape) - 2)))
         self.magnitude = nn.Parameter(self._norms(self._weight).cpu()) if dora else None
@@ -65,7 +67,7 @@ class AdaptedLayer(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         base, dropped = self.base_layer, x if self.dropout is None else self.dropout(x)
-        if dropped is x and self.magnitude is None and "weight" in base._parameters:  # a quantised one has none
+        if dropped is x and self.magnitude is None and (type(base) in _PLAIN or is_transposed(base)):
             if not self._is_convolution:
                 return product(x, self._weight, base.bias, self.down, self.up, self.scale)
             if self._is_pointwise:

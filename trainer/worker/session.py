@@ -71,7 +71,7 @@ class Session:
         """A `wary` attempt makes no samples at the step that it starts from."""
         recipe, state, link, team = self._recipe, self.state, self._link, self._team
         link.phase("load")
-        if resumed := team.share(path := Path(checkpoint or self._out / "shared.safetensors")):
+        if team.share(path := Path(checkpoint or self._out / "shared.safetensors")):
             state.restore(path)
         elif self._spec["init"]:
             self.lora.start_from(Path(self._spec["init"]))
