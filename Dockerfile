@@ -20,8 +20,11 @@ COPY deploy/constraints.txt /opt/constraints.txt
 RUN pip install --no-cache-dir $PIP_OPTIONS --constraint /opt/constraints.txt torch
 COPY pyproject.toml README.md LICENSE /src/
 COPY trainer /src/trainer
+# The recipes come last, so that editing one installs nothing again.
 # hadolint ignore=DL3013,SC2086
-RUN pip install --no-cache-dir $PIP_OPTIONS --constraint /opt/constraints.txt "/src[all]"
+RUN mkdir /src/recipes \
+    && pip install --no-cache-dir $PIP_OPTIONS --constraint /opt/constraints.txt "/src[all]" \
+    && ln -s /opt/recipes "$(python -c 'import trainer; print(trainer.__path__[0])')/recipes"
 
 USER 10001
 WORKDIR /data

@@ -1,4 +1,4 @@
-"""Writes the two pages that come from the code: python -m scripts.reference"""
+"""Writes the pages that come from the code: python -m scripts.reference"""
 
 import json
 from pathlib import Path
@@ -6,6 +6,7 @@ from typing import Literal, get_args, get_origin
 
 from pydantic import BaseModel
 
+from trainer.entry.starter import schema_text
 from trainer.errors import CODES, CRASHED
 from trainer.events import EXIT_CODES
 from trainer.recipe.schema import Recipe
@@ -14,6 +15,9 @@ RECIPES = """# Recipes
 
 A recipe is YAML or JSON. Only `model.name` and `data.source` are required, and unknown keys are refused. Paths are
 relative to the recipe. [Guarantees](guarantees.md) says which settings may change on a resume.
+
+For completion in an editor, start a recipe with `# yaml-language-server: $schema=PATH`, where PATH is a copy of the
+[JSON Schema](recipe.schema.json). `train-lora schema` prints it, and `train-lora init` sets this up.
 """
 ERRORS = """# Errors
 
@@ -51,7 +55,11 @@ def pages():
     exits = EXIT_CODES | {CRASHED: "restart"}
     codes = "".join(f"| `{code}` | {exits[kind.outcome]} | {kind.advice} |\n" for code, kind in CODES.items())
     docs = Path(__file__).parents[1] / "docs"
-    return {docs / "recipes.md": RECIPES + head + top + sections, docs / "errors.md": ERRORS + codes}
+    return {
+        docs / "recipes.md": RECIPES + head + top + sections,
+        docs / "errors.md": ERRORS + codes,
+        docs / "recipe.schema.json": schema_text(),
+    }
 
 
 if __name__ == "__main__":

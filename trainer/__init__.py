@@ -8,7 +8,7 @@ if TYPE_CHECKING:
     from trainer.errors import JobError
     from trainer.events import Result
     from trainer.recipe.schema import Recipe
-    from trainer.supervisor.api import cancel_job, check_job, fetch_job, resume_job, run_job
+    from trainer.supervisor.api import cancel_job, check_job, delete_job, fetch_job, prune_jobs, resume_job, run_job
 
 __all__ = [
     "JobError",
@@ -16,7 +16,9 @@ __all__ = [
     "Result",
     "cancel_job",
     "check_job",
+    "delete_job",
     "fetch_job",
+    "prune_jobs",
     "resume_job",
     "run_job",
     "submit_job",

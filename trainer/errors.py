@@ -29,6 +29,7 @@ CODES = {
     ),
     "job_unknown": Kind("invalid", "Check the id and --store. `train-lora list` shows the stored jobs."),
     "job_unfinished": Kind("invalid", "Finish it first, with `train-lora resume ID`."),
+    "job_in_use": Kind("invalid", "Let the job that is named finish, or cancel it."),
     "format_too_new": Kind("invalid", "Upgrade train-lora."),
     "max_attempts": Kind("failed", "Fix the cause, then `train-lora resume ID --set limits.max_attempts=N`."),
     "total_seconds": Kind("failed", "To go on, `train-lora resume ID --set limits.total_seconds=N`."),

@@ -11,6 +11,7 @@ from trainer.errors import JobError
 Event = dict[str, Any]
 
 EXIT_CODES = {"succeeded": 0, "invalid": 2, "failed": 3, "cancelled": 4, "suspended": 75, "refused": 76, "busy": 77}
+FINAL = ("succeeded", "invalid", "failed", "cancelled")  # after these, running it again changes nothing
 
 
 def make_event(name: str, /, **data: Any) -> Event:
@@ -64,6 +65,10 @@ class Result:
     @property
     def artifacts(self) -> list[dict[str, Any]]:
         return self.event["data"].get("artifacts", [])
+
+    @property
+    def account(self) -> dict[str, float] | None:
+        return self.event["data"].get("account")
 
     @property
     def error(self) -> dict[str, str] | None:

@@ -51,8 +51,8 @@ class Benchmark:
         (path := self.fresh() / "recipe.json").write_text(json.dumps(settings))
         return path
 
-    def text_recipe(self, rows):
-        lines = self.options.rows.read_text().splitlines(keepends=True)
+    def text_recipe(self, rows, distinct=None):
+        lines = self.options.rows.read_text().splitlines(keepends=True)[:distinct]
         (source := self.fresh() / "rows.jsonl").write_text("".join(itertools.islice(itertools.cycle(lines), rows)))
         return self.recipe(self._language_model, {"source": str(source)}, epochs=1, batch_size=4)
 
@@ -129,12 +129,12 @@ class Benchmark:
 
     def warm(self):
         """As `serve` and `worker` run jobs: with a spare process that has done its imports."""
-        recipe, launcher = self.text_recipe(400), Launcher(keep_spare=True)
+        recipe, launcher = self.text_recipe(400, distinct=1), Launcher(keep_spare=True)  # equal first steps
         launcher.warm()
         time.sleep(15)
         lives = [self._killed_once(recipe, launcher) for _ in range(self.options.rounds)]
         launcher.close()
-        cold = [self.text_peer("trainer", self.text_recipe(4)) for _ in range(self.options.rounds)]
+        cold = [self.text_peer("trainer", self.text_recipe(4, distinct=1)) for _ in range(self.options.rounds)]
         for title, name in (("Warm worker: seconds to the first step", "started"), ("  and to its end", "progress")):
             ours = {kind: [life[at, name] for life in lives] for at, kind in ((1, "next job"), (2, "restart"))}
             show(title, {"trainer, cold": [run.times(name)[0] for run in cold], **ours})

@@ -7,8 +7,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from safetensors import safe_open
+
 from trainer.data.guard import Guard
-from trainer.data.single_file import tensor_names
+from trainer.data.single_file import BESIDE_THE_DENOISER, tensor_names
 from trainer.data.sources import fetch_source
 from trainer.data.walk import list_files
 from trainer.errors import JobError, describe
@@ -40,6 +42,21 @@ class BaseModel:
             return json.loads(path.read_bytes()) if path and path.is_file() else None
         except ValueError as error:
             raise JobError("model_invalid", f"{name} of {self.name} is not JSON: {error}") from None
+
+    def shapes(self, stem: str) -> dict[str, list[int]]:
+        """Of the weights in the files of this name, from their headers."""
+        index = None if self.file else self.read_json(f"{stem}.safetensors.index.json")
+        shards = [str(Path(stem).with_name(name)) for name in set(index["weight_map"].values())] if index else []
+        found: dict[str, list[int]] = {}
+        for name in shards or [f"{stem}.safetensors"]:
+            if self.folder:
+                with safe_open(self.file or self.folder / name, "numpy") as file:
+                    found |= {key: file.get_slice(key).get_shape() for key in file.keys()}  # noqa: SIM118
+            else:
+                from huggingface_hub import parse_safetensors_file_metadata as read_header
+
+                found |= {k: v.shape for k, v in read_header(self.name, name, revision=self.identity).tensors.items()}
+        return {key: shape for key, shape in found.items() if not (self.file and key.startswith(BESIDE_THE_DENOISER))}
 
 
 def is_hub_id(name: str) -> bool:

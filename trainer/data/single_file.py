@@ -22,6 +22,7 @@ _COMPONENTS = {
     "text_encoder": ("cond_stage_model.", "conditioner.embedders.0.", "text_encoders.clip_l."),
     "text_encoder_2": ("conditioner.embedders.1.", "text_encoders.t5xxl."),
 }
+BESIDE_THE_DENOISER = tuple(start for starts in _COMPONENTS.values() for start in starts)
 
 
 def tensor_names(path: Path, shown: str) -> list[str]:

@@ -9,7 +9,7 @@ from typing import Annotated, Any
 
 import typer
 
-from trainer.entry import hosts, remote
+from trainer.entry import hosts, remote, starter, upkeep
 from trainer.entry.options import (
     JobId,
     JobName,
@@ -78,7 +78,7 @@ def check(
     from trainer.supervisor.api import check_job
 
     with reporting(as_json):
-        show_fields(check_job(recipe, overrides=overrides(sets, job_id=job_id, store=store)), as_json)
+        show_fields(check_job(recipe, overrides=overrides(sets, job_id=job_id, store=store), sizes=True), as_json)
 
 
 @app.command()
@@ -87,6 +87,7 @@ def status(
     store: StoreUrl = None,
     as_json: Json = False,
     probe: Annotated[bool, typer.Option("--probe", help="Exit 1 when the job is stalled or lost.")] = False,
+    watch: Annotated[bool, typer.Option("--watch", "-w", help="Keep showing it until it has an outcome.")] = False,
 ) -> None:
     """Show a job's state and health."""
     from trainer.entry.display import show_fields
@@ -95,6 +96,11 @@ def status(
     from trainer.store import open_store, store_location
 
     with reporting(as_json):
+        if watch and not probe:
+            from trainer.entry.watch import watch_status
+            from trainer.supervisor.api import open_job
+
+            return watch_status(open_job(job_id, store), as_json)
         found = (probe and local_status(job_id, store_location(store))) or read_status(Job(open_store(store), job_id))
     show_fields(found, as_json)
     raise typer.Exit(int(probe and is_unhealthy(found)))
@@ -199,7 +205,11 @@ def import_kohya(
         print(kohya.as_yaml(recipe, unhonoured), end="")
 
 
-for function in (remote.submit, remote.serve, remote.worker, hosts.bench):
+for function in (
+    *(starter.init, starter.examples, starter.schema),
+    *(upkeep.report, upkeep.delete, upkeep.prune),
+    *(remote.submit, remote.serve, remote.worker, hosts.bench),
+):
     app.command()(function)
 
 

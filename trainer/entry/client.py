@@ -4,25 +4,25 @@ import threading
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
-from pathlib import Path
 
 from trainer.errors import JobError, as_job_error, needing
-from trainer.events import Event, Result, error_event, make_event
+from trainer.events import FINAL, Event, Result, error_event, make_event
 from trainer.files import ignore
-from trainer.job.blobs import fetch_artifacts
 from trainer.job.budgets import last_advance
 from trainer.job.layout import Job
 from trainer.recipe.paths import with_values
 from trainer.recipe.schema import Recipe
+from trainer.redact import redact
 from trainer.serving.courier import Courier, HttpCourier, pause
 from trainer.serving.endpoint import Endpoint
 from trainer.serving.uploads import upload_inputs
 from trainer.supervisor.api import AnyRecipe, OnEvent, as_recipe, check_job, open_job
+from trainer.supervisor.delivery import deliver
 from trainer.supervisor.threads import Task
 
 BUSY_SECONDS = 15.0
 MAX_JOBS = 1000
-_FINAL = ("succeeded", "invalid", "failed", "cancelled")
+_DONE_HERE = {"output": None, "hub.repo": None}
 
 Hire = Callable[[Job, Recipe, threading.Event, OnEvent], Courier]
 
@@ -70,16 +70,22 @@ def submit_jobs(
         try:
             with preparing:  # one dataset is read at a time
                 local = as_recipe(recipe, overrides)
+                if local.hub.repo and not wait:
+                    raise JobError(
+                        "setup_invalid", "hub.repo: this command uploads the adapter, so it must wait for it"
+                    )
                 job_id = check_job(local)["job_id"]  # bad input is found here, before a GPU is rented
                 job = open_job(job_id, local.store)
-                remote = with_values(upload_inputs(local, job.store), {"job_id": job.id, "output": None})
+                remote = with_values(upload_inputs(local, job.store), {"job_id": job.id, **_DONE_HERE})
                 courier = hire(job, remote, stop, emit)
                 courier.send()
             if not wait:
                 return job_id
             event = _see_through(courier, job, local, stop, emit)
-            if local.output and event["type"] == "job.succeeded":
-                fetch_artifacts(job.store, event["data"]["artifacts"], Path(local.output))
+            if event["type"] == "job.succeeded":
+                place = {name: event["data"][name] for name in ("job_id", "attempt", "seq")}
+                for code, message in deliver(local, job.store, event["data"]["artifacts"]):
+                    emit(make_event("warning", **place, code=code, message=redact(message)))
         except Exception as cause:
             event = error_event(as_job_error(cause), job_id)
         return conclude(event)
@@ -111,7 +117,7 @@ def _connect(to: str, wait: bool, cpus: float | None) -> Iterator[Hire]:
 
 def _see_through(courier: Courier, job: Job, recipe: Recipe, stop: threading.Event, emit: OnEvent) -> Event:
     advanced, fruitless = -1, 0
-    while (outcome := Result(event := courier.outcome()).outcome) not in _FINAL and not stop.is_set():
+    while (outcome := Result(event := courier.outcome()).outcome) not in FINAL and not stop.is_set():
         if outcome == "busy":  # another worker has it, so the job is getting on, or will be found lost
             pause(stop, BUSY_SECONDS)
         else:

@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
@@ -23,15 +23,16 @@ def cell(value: Any) -> str:
     return "-" if value is None else printable(str(value))
 
 
-def show_fields(fields: Mapping[str, Any], as_json: bool) -> None:
-    if as_json:
-        print(json.dumps(fields))
-        return
+def field_lines(fields: Mapping[str, Any]) -> Iterator[str]:
     width = max(map(len, fields))
     for name, value in fields.items():
         for index, item in enumerate(value if isinstance(value, list | tuple) else [value]):
             if item is not None and item != {}:
-                print(f"{'' if index else name:{width}}  {cell(item)}")
+                yield f"{'' if index else name:{width}}  {cell(item)}"
+
+
+def show_fields(fields: Mapping[str, Any], as_json: bool) -> None:
+    print(json.dumps(fields) if as_json else "\n".join(field_lines(fields)))
 
 
 def show_table(rows: Sequence[Mapping[str, Any]], columns: Sequence[str], if_empty: str) -> None:

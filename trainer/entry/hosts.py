@@ -45,15 +45,11 @@ def list_hosts(store: StoreUrl = None, as_json: Json = False) -> None:
     if as_json:
         print(json.dumps(found))
         return
-    workers: dict[str, dict[str, Any]] = {}
-    for entry in sorted(found["benchmarks"], key=lambda entry: entry["time"]):
-        row = entry | entry["identity"] | entry["report"] | {"seen": _when(entry["time"])}
-        workers[row["worker"]] = row
-    for fault in found["faults"]:
-        row = workers.setdefault(fault["identity"]["worker"], dict(fault["identity"]))
-        row["faults"] = row.get("faults", 0) + 1
+    from trainer.host.ledger import summarise
+
+    workers = [row | {"seen": _when(row["time"]) if "time" in row else None} for row in summarise(found)["workers"]]
     columns = ["worker", "host", "datacenter", "device", "tflops", "verdict", "start_seconds", "faults", "seen"]
-    show_table(list(workers.values()), columns, "No host has reported yet.")
+    show_table(workers, columns, "No host has reported yet.")
     print()
     blocks = [block | {"until": block["until"] and _when(block["until"])} for block in found["blocks"]]
     show_table(blocks, ["kind", "name", "until", "reason"], "Nothing is blocked.")

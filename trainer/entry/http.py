@@ -16,6 +16,7 @@ from fastapi.responses import FileResponse, JSONResponse, StreamingResponse
 from starlette.background import BackgroundTask
 
 from trainer.entry.access import gatekeeper
+from trainer.entry.dashboard import add_dashboard
 from trainer.entry.metrics import metrics_response
 from trainer.errors import JobError
 from trainer.events import to_line
@@ -181,6 +182,7 @@ def make_app(service: Service, token: str | None) -> FastAPI:
     app.add_exception_handler(JobError, _on_error)
     guarded = [Depends(gatekeeper(token))]
     app.include_router(routes, dependencies=guarded)
+    add_dashboard(app, service, token)
     for prefix in ("/v2/{endpoint}", "/{endpoint}"):  # RunPod's clients put an endpoint id into the path
         app.include_router(routes, prefix=prefix, dependencies=guarded, include_in_schema=False)
 

@@ -14,6 +14,7 @@ from ruamel.yaml import YAML
 from trainer.data.pictures import count_buckets
 from trainer.data.staging import stage_dataset
 from trainer.entry.display import printable
+from trainer.entry.options import writing
 from trainer.errors import JobError
 from trainer.host.scratch import run_folder
 from trainer.recipe.kohya import Translation, is_off, normalise, translate, translate_length, translate_prompts
@@ -77,11 +78,8 @@ def as_yaml(recipe: dict[str, Any], unhonoured: Sequence[str]) -> str:
 
 def save_recipe(path: Path, recipe: dict[str, Any], unhonoured: Sequence[str]) -> None:
     """Never over an existing file, which may hold the user's own edits."""
-    try:
-        with path.open("x", encoding="utf-8") as file:
-            file.write(as_yaml(recipe, unhonoured))
-    except OSError as error:
-        raise JobError("setup_invalid", f"Cannot write {path}: {error.strerror}") from None
+    with writing(path), path.open("x", encoding="utf-8") as file:
+        file.write(as_yaml(recipe, unhonoured))
 
 
 def _listed_subsets(job: Translation, config: dict[str, Any]) -> list[dict[str, Any]]:

@@ -46,12 +46,20 @@ def describe(event: Event) -> str | None:
         case "warning":
             return f"Warning: {data['message']}"
         case "succeeded":
-            return "\n  ".join([f"Job {data['job_id']} succeeded:", *(item["uri"] for item in data["artifacts"])])
+            heading = f"Job {data['job_id']} succeeded{_spent(data.get('account'))}:"
+            return "\n  ".join([heading, *(item["uri"] for item in data["artifacts"])])
     if outcome := outcome_of(event):
         error, job_id = data["error"], data["job_id"]
         advice = error["advice"].replace(" ID", f" {job_id or 'ID'}")
         return f"Job{f' {job_id}' if job_id else ''} {outcome} ({error['code']}): {error['message']}\n{advice}"
     return None
+
+
+def _spent(account: dict[str, float] | None) -> str:
+    if not account:
+        return ""
+    cost = f", ${account['total_dollars']:.2f}" if "total_dollars" in account else ""
+    return f" ({account['total_seconds']:.0f} s, {account['training_seconds']:.0f} of them training{cost})"
 
 
 def _figures(event: Event) -> str:

@@ -13,6 +13,7 @@ import typer
 
 from trainer.entry.options import JobName, Json, Sets, StoreUrl, overrides, reporting, stop_on_signals
 from trainer.errors import JobError, needing
+from trainer.job.queue import MAX_QUEUED
 
 SHUTDOWN_SECONDS = 2  # for open requests, such as event streams; jobs then get their own time to save
 
@@ -21,7 +22,7 @@ def serve(
     host: Annotated[str, typer.Option(help="Any but loopback needs TRAIN_LORA_API_TOKEN.")] = "127.0.0.1",
     port: Annotated[int, typer.Option(min=0, max=65535)] = 8000,
     store: StoreUrl = None,
-    max_queued: Annotated[int, typer.Option(min=1, help="Jobs that may be waiting or running.")] = 1000,
+    max_queued: Annotated[int, typer.Option(min=1, help="Jobs that may be waiting or running.")] = MAX_QUEUED,
 ) -> None:
     """Take jobs over HTTP, in RunPod's shape, and run one on each device."""
     with reporting(False):
@@ -45,7 +46,7 @@ def serve(
         announce_server(*listener.getsockname()[:2])
     logging.basicConfig(format="%(asctime)s %(message)s")
     logging.getLogger("trainer").setLevel(logging.INFO)
-    print(f"Listening on http://{host}:{listener.getsockname()[1]}; the API is described at /docs", file=sys.stderr)
+    print(f"Listening on http://{host}:{listener.getsockname()[1]}: jobs at /, the API at /docs", file=sys.stderr)
     for number in (signal.SIGTERM, signal.SIGINT):  # uvicorn raises the signal again once it has shut down
         signal.signal(number, lambda *_: None)
     config = uvicorn.Config(app, log_level="warning", timeout_graceful_shutdown=SHUTDOWN_SECONDS)

@@ -26,6 +26,7 @@ class Entry:
     pipeline: str | None  # diffusers' name for it; None for language models
     settings: tuple[str, ...]  # beginnings of those settings that apply to it, and not to every family
     resolution: int | None = None  # where the model's configuration does not tell
+    tokenizer: str = "tokenizer"  # images: the one that reads most of a caption
 
     @property
     def data(self) -> str:
@@ -38,7 +39,13 @@ FAMILIES = {
         "trainer.families.stable_diffusion:StableDiffusion", "StableDiffusionPipeline", (*_UNET, "data.clip_skip")
     ),
     "sdxl": Entry("trainer.families.sdxl:StableDiffusionXL", "StableDiffusionXLPipeline", _UNET),
-    "flux": Entry("trainer.families.flux:Flux", "FluxPipeline", (*_FLOW, "lora.text_encoder", "train.guidance"), 1024),
+    "flux": Entry(
+        "trainer.families.flux:Flux",
+        "FluxPipeline",
+        (*_FLOW, "lora.text_encoder", "train.guidance"),
+        1024,
+        "tokenizer_2",
+    ),
     "qwen_image": Entry("trainer.families.qwen_image:QwenImage", "QwenImagePipeline", _FLOW, 1024),
     "z_image": Entry("trainer.families.z_image:ZImage", "ZImagePipeline", _FLOW, 1024),
 }

@@ -140,6 +140,17 @@ class Ledger:
             self._store.delete(item.key)
 
 
+def summarise(snapshot: dict[str, list[dict[str, Any]]]) -> dict[str, list[dict[str, Any]]]:
+    """Each worker's last benchmark with its number of faults, and the blocks."""
+    workers: dict[str, dict[str, Any]] = {}
+    for entry in sorted(snapshot["benchmarks"], key=lambda entry: entry["time"]):
+        workers[entry["identity"]["worker"]] = entry | entry["identity"] | entry["report"]
+    for fault in snapshot["faults"]:
+        row = workers.setdefault(fault["identity"]["worker"], dict(fault["identity"]))
+        row["faults"] = row.get("faults", 0) + 1
+    return {"workers": list(workers.values()), "blocks": snapshot["blocks"]}
+
+
 def _benchmarks(report: Report) -> str:
     return f"hosts/benchmarks/{digest(report.peer_group)[:16]}/"
 

@@ -14,13 +14,17 @@ class Spent(NamedTuple):
     seconds: float = 0.0
 
 
+def seconds_of(claim: Claim, ending: Ending | None, beat: Beat | None) -> float:
+    """An attempt that left no ending was killed, and is charged up to its next heartbeat."""
+    return ending.seconds if ending else (beat.seconds if beat else 0) + claim.heartbeat_seconds
+
+
 def tally(claim: Claim, ending: Ending | None, beat: Beat | None, checkpointed: bool) -> Spent:
-    """The totals after an attempt. One that left no ending was killed, and is charged up to its next heartbeat."""
+    """The totals after an attempt."""
     outcome = ending.outcome if ending else CRASHED
-    seconds = ending.seconds if ending else (beat.seconds if beat else 0) + claim.heartbeat_seconds
     strikes = 0 if checkpointed else claim.strikes + (outcome == CRASHED)
     refusals = claim.refusals + 1 if outcome == "refused" else 0 if checkpointed else claim.refusals
-    return Spent(strikes, refusals, claim.seconds + seconds)
+    return Spent(strikes, refusals, claim.seconds + seconds_of(claim, ending, beat))
 
 
 def exhausted(spent: Spent, last: Ending | None, max_attempts: int, total_seconds: float | None) -> JobError | None:

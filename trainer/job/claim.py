@@ -8,10 +8,11 @@ from typing import Any
 from trainer.errors import JobError
 from trainer.files import ignore
 from trainer.host.identity import is_dead
+from trainer.job.account import add_up
 from trainer.job.budgets import Spent, exhausted, tally
 from trainer.job.checkpoints import wrote_checkpoint
 from trainer.job.layout import Control, Job, claim_name
-from trainer.job.records import Claim, Ending
+from trainer.job.records import Beat, Claim, Ending
 
 PERIODS_TO_TAKEOVER = 3
 # An attempt that was killed sent events after its last heartbeat. A verdict is numbered past all of them.
@@ -62,12 +63,11 @@ def acquire(
     if result := control.result():
         raise Settled(result)
 
-    spent, seq = _admit(control, holder, me)
+    spent, account, seq = _admit(control, holder, me)
     if not me.may_own:
         raise JobError("busy", f"Job {job.id} is for another node to claim")
-    claim = Claim(
-        control.number + 1, secrets.token_hex(6), me.worker, me.process, job.clock.wall(), me.heartbeat_seconds, *spent
-    )
+    number, token = control.number + 1, secrets.token_hex(6)
+    claim = Claim(number, token, me.worker, me.process, job.clock.wall(), me.heartbeat_seconds, *spent, account)
     winner = Claim.decode(job.settle(claim_name(claim.number), claim.encode()))
     if winner.token != claim.token:
         raise busy(job, winner)
@@ -99,14 +99,15 @@ def _outwait(job: Job, holder: Claim, on_doubt: Callable[[], None]) -> Control:
             on_doubt()
 
 
-def _admit(control: Control, last: Claim | None, me: Candidate) -> tuple[Spent, int]:
+def _admit(control: Control, last: Claim | None, me: Candidate) -> tuple[Spent, dict[str, float], int]:
     """Raises unless a new attempt is due."""
-    job, spent, seq, ending = control.job, Spent(), 0, None
+    job, spent, account, seq, ending = control.job, Spent(), dict[str, float](), 0, None
     if last:
         ending = control.ending(last)
         beat = None if ending else job.beat(last.attempt)
         spent = tally(last, ending, beat, wrote_checkpoint(job, last.attempt))
-        seq = ending.seq if ending else beat.seq if beat else 0
+        heard = ending or beat or Beat({}, 0, 0, 0)
+        account, seq = add_up(last, heard.logbook, heard.status.get("step", 0)), heard.seq
 
     if control.cancels:
         error: JobError | None = cancelled(job)
@@ -116,7 +117,7 @@ def _admit(control: Control, last: Claim | None, me: Candidate) -> tuple[Spent, 
         if ending and fault and not me.retry_failed:
             raise Settled(ending)
     if error is None:
-        return spent, seq
+        return spent, account, seq
     if stored := control.verdict(error.outcome):
         raise Settled(stored)
     if ending and ending.error and ending.error["code"] == error.code:
@@ -129,6 +130,8 @@ def _admit(control: Control, last: Claim | None, me: Candidate) -> tuple[Spent, 
 def check_superseded(control: Control, claim: Claim) -> None:
     if control.number > claim.number:
         raise JobError("superseded", f"Attempt {control.number} has taken over from attempt {claim.number}")
+    if control.number < claim.number:
+        raise JobError("superseded", f"Job {control.job.id} was deleted while attempt {claim.number} was silent")
 
 
 def check_owner(job: Job, claim: Claim) -> None:

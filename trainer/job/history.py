@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 
 from trainer.events import Event, outcome_of, to_line
 from trainer.job.layout import Job
@@ -27,12 +28,15 @@ class History:
         self._sizes = {entry.key: entry.size for entry in self._job.store.list(self._job.key("events/"))}
 
     def unread(self) -> Iterator[Event]:
-        for entry in self._job.store.list(self._job.key("events/")):
-            done = self._sizes.get(entry.key, 0)  # a chunk grows when its write is repeated with later events
-            if entry.key.endswith(".jsonl") and entry.size > done:
-                data = self._job.store.get(entry.key)
-                self._sizes[entry.key] = len(data)
-                yield from map(json.loads, data[done:].splitlines())
+        store = self._job.store
+        # A chunk grows when its write is repeated with later events.
+        grown = [entry for entry in store.list(self._job.key("events/")) if entry.size > self._sizes.get(entry.key, 0)]
+        keys = [entry.key for entry in grown if entry.key.endswith(".jsonl")]
+        with ThreadPoolExecutor(16) as pool:
+            for batch in (keys[start : start + 256] for start in range(0, len(keys), 256)):
+                for key, data in zip(batch, pool.map(store.get, batch), strict=True):
+                    done, self._sizes[key] = self._sizes.get(key, 0), len(data)
+                    yield from map(json.loads, data[done:].splitlines())
 
 
 def read_history(job: Job, follow: bool = False) -> Iterator[Event]:

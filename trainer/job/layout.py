@@ -66,8 +66,9 @@ class Control:
         """Of the highest attempt; 0 before the first."""
         return max((int(name[6:-5]) for name in self.keys if name.startswith("claim-")), default=0)
 
-    def claim(self) -> Claim | None:
-        key = self.keys.get(claim_name(self.number))
+    def claim(self, number: int | None = None) -> Claim | None:
+        """By default the highest."""
+        key = self.keys.get(claim_name(number or self.number))
         return Claim.decode(self.job.store.get(key)) if key else None
 
     def result(self) -> Ending | None:

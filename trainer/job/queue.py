@@ -9,6 +9,7 @@ from trainer.job.records import Ending, Record
 from trainer.store.base import Store
 
 PREFIX = "private/queue/"
+MAX_QUEUED = 1000
 
 
 @dataclass(frozen=True)
@@ -27,6 +28,11 @@ def ticket_key(job_id: str) -> str:
 
 def queued_ids(store: Store) -> list[str]:
     return [entry.key[len(PREFIX) : -5] for entry in store.list(PREFIX) if entry.key.endswith(".json")]
+
+
+def stored_ids(store: Store) -> list[str]:
+    """Of all jobs, begun or only queued."""
+    return sorted({*store.folders("jobs/"), *queued_ids(store)})
 
 
 def read_ticket(store: Store, job_id: str) -> Ticket | None:

@@ -53,6 +53,7 @@ class Claim(Record):
     strikes: int = 0
     refusals: int = 0
     seconds: float = 0.0
+    account: dict[str, float] = field(default_factory=dict)
 
     @property
     def attempt(self) -> AttemptId:
@@ -65,6 +66,7 @@ class Beat(Record):
     written_at: float
     seconds: float  # since the attempt began
     seq: int
+    logbook: dict[str, Any] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -77,6 +79,7 @@ class Ending(Record):
     seconds: float = 0.0
     seq: int = 0
     status: dict[str, Any] = field(default_factory=dict)
+    logbook: dict[str, Any] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)

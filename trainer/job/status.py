@@ -11,7 +11,7 @@ from trainer.host.scratch import heartbeat_file
 from trainer.job.checkpoints import committed
 from trainer.job.claim import PERIODS_TO_TAKEOVER
 from trainer.job.layout import Job
-from trainer.job.queue import queued_ids, read_drop, ticket_key
+from trainer.job.queue import read_drop, stored_ids, ticket_key
 from trainer.job.records import Beat, Claim
 from trainer.recipe.ids import check_job_id
 from trainer.store.base import NotFound, Store
@@ -32,6 +32,7 @@ FIELDS = (
     "worker",
 )
 MAX_SKEW_SECONDS = 2
+_OF_AN_OUTCOME = ("error", "artifacts", "account")
 
 
 def read_status(job: Job) -> Status:
@@ -48,7 +49,7 @@ def read_status(job: Job) -> Status:
         status |= (beat.status if beat else {}) | ending.status
         status |= {"state": ending.outcome, "health": None, "phase": None, "seconds_since_progress": None}
         status |= {"seconds_since_heartbeat": round(age, 2)}
-        status |= {key: ending.event["data"][key] for key in ("error", "artifacts") if key in ending.event["data"]}
+        status |= {key: ending.event["data"][key] for key in _OF_AN_OUTCOME if key in ending.event["data"]}
     elif claim:
         status |= observed(beat.status if beat else {}, age, claim.heartbeat_seconds, is_dead(claim.process))
     if queued:
@@ -70,7 +71,7 @@ def all_statuses(store: Store) -> list[Status]:
         return None
 
     with ThreadPoolExecutor(16) as pool:
-        return [status for status in pool.map(read, sorted({*store.folders("jobs/"), *queued_ids(store)})) if status]
+        return [status for status in pool.map(read, stored_ids(store)) if status]
 
 
 def local_status(job_id: str, store_location: str | None = None) -> Status | None:

@@ -9,6 +9,7 @@ from trainer.recipe.schema import Recipe
 
 MODEL_KEYS = ("model.name", "model.config", "model.vae", "model.text_encoder", "model.text_encoder_2")
 INPUT_KEYS = (*MODEL_KEYS, "data.source", "data.validation", "data.regularisation", "data.masks", "lora.init_from")
+OUTPUT_KEYS = ("store", "output", "tracking.tensorboard")
 
 
 def inputs_of(recipe: Recipe) -> dict[str, str]:
@@ -50,7 +51,7 @@ def anchor_paths(
     unless they name an input that exists only beside the recipe."""
     values = {}
     inputs = inputs_of(recipe)
-    for key, location in {**inputs, "store": recipe.store, "output": recipe.output}.items():
+    for key, location in (inputs | {key: value_at(recipe, key) for key in OUTPUT_KEYS}).items():
         setting = ".".join(key.split(".")[:2])
         if location is None or is_remote(location) or (only is not None and setting not in only):
             continue

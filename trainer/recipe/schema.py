@@ -11,6 +11,7 @@ from trainer.recipe.ids import check_job_id
 from trainer.recipe.variables import fill_variables
 
 Text = Annotated[str, Field(min_length=1, max_length=100_000)]
+Name = Annotated[str, Field(pattern=r"^[\w./@ -]{1,128}$")]
 Count = Annotated[int, Field(ge=1, le=1_000_000_000)]
 Seconds = Annotated[float, Field(gt=0, le=1e9)]
 Positive = Annotated[float, Field(gt=0)]
@@ -282,6 +283,29 @@ class Webhook(Section):
         return value
 
 
+class Tracking(Section):
+    tensorboard: Text | None = None
+    """A folder for TensorBoard's logs."""
+    wandb: Name | None = None
+    """A Weights & Biases project. The key comes from `WANDB_API_KEY`."""
+    mlflow: Name | None = None
+    """An MLflow experiment, on the server at `MLFLOW_TRACKING_URI`."""
+
+    @field_validator("tensorboard", "wandb", "mlflow", mode="before")
+    @classmethod
+    def _no_switch(cls, value: Any) -> Any:
+        if str(value).lower() in ("true", "false") or "://" in str(value):
+            raise ValueError("name a local folder (tensorboard), a project (wandb) or an experiment (mlflow)")
+        return value
+
+
+class Hub(Section):
+    repo: Annotated[str, Field(pattern=r"^\w[\w.-]{0,95}/\w[\w.-]{0,95}$")] | None = None
+    """`owner/name` on the Hugging Face Hub, which also gets the finished files. It needs `HF_TOKEN`."""
+    private: bool = True
+    """If the repository has to be made."""
+
+
 class Heartbeat(Section):
     every_seconds: Annotated[float, Field(ge=0.05, le=3600)] = 5
     """Seconds between heartbeats."""
@@ -319,6 +343,8 @@ class Host(Section):
     """Refuse a host under this share of the median of other hosts with the same device."""
     max_refusals: Annotated[int, Field(ge=0)] = 3
     """Refusals in a row, after which the job runs on a slow host, or fails on an unfit one."""
+    price_per_hour: Annotated[float, Field(ge=0, le=1e6)] | None = None
+    """Dollars for all of the job's machines, for the account in its result and report."""
 
 
 class Samples(Section):
@@ -351,6 +377,8 @@ class Recipe(Section):
     output: Text | None = None
     """A folder that also gets the finished files."""
     webhook: Webhook = Webhook()
+    tracking: Tracking = Tracking()
+    hub: Hub = Hub()
     heartbeat: Heartbeat = Heartbeat()
     limits: Limits = Limits()
     host: Host = Host()

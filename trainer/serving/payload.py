@@ -18,7 +18,7 @@ from trainer.files import digest
 from trainer.job.queue import Ticket
 from trainer.recipe.ids import check_job_id, derive_job_id
 from trainer.recipe.load import amend, apply_overrides, check_size, parse_recipe, read_settings
-from trainer.recipe.paths import MODEL_KEYS, anchor_paths, inputs_of, is_remote, value_at, with_values
+from trainer.recipe.paths import MODEL_KEYS, OUTPUT_KEYS, anchor_paths, inputs_of, is_remote, value_at, with_values
 from trainer.recipe.rules import DEFAULTS, training_settings
 from trainer.recipe.schema import Recipe
 from trainer.recipe.variables import variable_names
@@ -93,7 +93,7 @@ def make_ticket(body: Body, terms: Terms, default_id: str | None = None) -> Tick
     recipe = amend(recipe, changes)
 
     if "task" not in given:
-        _check_ranks(recipe)
+        _check_reach(recipe)
     by_id, guard = recipe.model == DEFAULTS.model and "model" not in given, terms.guard.granting(grants)
     for key in ("webhook.url",) if by_id else _location_keys(recipe):
         _check_location(key, value_at(recipe, key), guard, terms.store)
@@ -106,8 +106,10 @@ def make_ticket(body: Body, terms: Terms, default_id: str | None = None) -> Tick
     return Ticket(job_id, settled.model_dump(mode="json"), [], grants, now, expires_at)
 
 
-def _check_ranks(recipe: Recipe) -> None:
+def _check_reach(recipe: Recipe) -> None:
     train = recipe.train
+    if recipe.hub.repo:
+        raise JobError("forbidden", "hub.repo: only a task may write to the Hub with this service's token")
     if train.nodes > 1 or train.rendezvous:
         raise JobError("forbidden", "train.nodes: a payload runs on one machine")
     if train.processes != "auto" and train.processes > (cores := os.cpu_count() or 1):
@@ -115,7 +117,7 @@ def _check_ranks(recipe: Recipe) -> None:
 
 
 def _location_keys(recipe: Recipe) -> list[str]:
-    return [*inputs_of(recipe), "store", "output", "webhook.url"]
+    return [*inputs_of(recipe), *OUTPUT_KEYS, "webhook.url"]
 
 
 def _fill_task(given: dict[str, Any], folder: Path | None) -> tuple[Recipe, list[str]]:
@@ -168,7 +170,7 @@ def _check_location(key: str, location: Any, guard: Guard, store: str) -> None:
         if key == "store":
             if store_location(location) != store:
                 raise JobError("forbidden", "Jobs use the store that this service was started with. Leave it out.")
-        elif key == "output" or not _is_shared_through_store(location, store):
+        elif key in OUTPUT_KEYS or not _is_shared_through_store(location, store):
             guard.check(location)
     except JobError as error:
         raise JobError(error.code, f"{key}: {error.message}") from None

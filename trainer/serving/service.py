@@ -13,9 +13,9 @@ from trainer.events import Event
 from trainer.host.nvml import device_environments
 from trainer.job.claim import request_cancel, withdraw_cancel
 from trainer.job.history import History
-from trainer.job.inputs import load_inputs
-from trainer.job.layout import Job
-from trainer.job.queue import Ticket, clear_drops, read_drop, read_ticket
+from trainer.job.inputs import Stored, load_inputs
+from trainer.job.layout import Control, Job
+from trainer.job.queue import MAX_QUEUED, Ticket, clear_drops, read_drop, read_ticket
 from trainer.job.status import FIELDS, read_status
 from trainer.recipe.paths import inputs_of
 from trainer.recipe.rules import changed_settings
@@ -30,7 +30,6 @@ from trainer.supervisor.threads import Task
 
 Output = dict[str, Any]
 
-MAX_QUEUED = 1000
 REMEMBERED_JOBS = 10_000
 FRESH_SECONDS = 1.0
 CANCEL_SECONDS = 2.0  # RunPod's client waits three
@@ -56,7 +55,7 @@ class Service:
             if not (ticket.recipe or stored or waiting):
                 raise job.unknown()
             same_sources = True
-            if ticket.recipe and (earlier := _settled_recipe(job, waiting)):
+            if ticket.recipe and (earlier := _settled_recipe(control, stored, waiting)):
                 asked = Recipe.model_validate(ticket.recipe)
                 if changes := changed_settings(
                     asked, earlier, stored.frozen.resolved if stored and stored.frozen else {}
@@ -151,11 +150,10 @@ class Service:
         self._forget(job_id)
 
 
-def _settled_recipe(job: Job, waiting: Ticket | None) -> Recipe | None:
+def _settled_recipe(control: Control, stored: Stored | None, waiting: Ticket | None) -> Recipe | None:
     """The recipe that the id already stands for. A job that was found invalid may be corrected under its id."""
     if waiting and waiting.recipe:
         return Recipe.model_validate(waiting.recipe)
-    control, stored = job.control(), load_inputs(job)
     ending = control.outcome(control.claim())
     return stored.recipe if stored and stored.frozen and not (ending and ending.outcome == "invalid") else None
 

@@ -2,6 +2,7 @@
 
 import queue
 import threading
+import time
 from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import Any
@@ -16,18 +17,20 @@ from trainer.job.claim import Candidate, Closed, Settled, acquire, request_cance
 from trainer.job.inputs import load_inputs
 from trainer.job.layout import Job
 from trainer.job.queue import read_ticket, ticket_key
+from trainer.job.removal import UNCLAIMED_SECONDS, delete_jobs, old_jobs
 from trainer.job.status import read_status
 from trainer.recipe.load import amend, apply_overrides, parse_overrides, parse_recipe
 from trainer.recipe.paths import anchor_paths, with_values
 from trainer.recipe.schema import Recipe
 from trainer.store import open_store
 from trainer.store.patient import PatientStore
+from trainer.supervisor.delivery import check_output
 from trainer.supervisor.intake import Intake
 from trainer.supervisor.journal import Journal
 from trainer.supervisor.launcher import Launcher
 from trainer.supervisor.outbox import Outbox
 from trainer.supervisor.plan import describe_plan
-from trainer.supervisor.run import FIRST_CONTACT_SECONDS, WEBHOOK_SECONDS, Run, check_output, close_job
+from trainer.supervisor.run import FIRST_CONTACT_SECONDS, WEBHOOK_SECONDS, Run, check_setup, close_job
 from trainer.supervisor.threads import Task
 from trainer.supervisor.webhooks import signer
 
@@ -117,18 +120,34 @@ def fetch_job(job_id: str, folder: str | Path, *, store: str | None = None) -> l
     return paths
 
 
-def check_job(recipe: AnyRecipe, *, overrides: Iterable[str] = ()) -> dict[str, Any]:
-    """Validate the recipe, data and store, and return the plan. Raises `JobError`."""
+def delete_job(job_id: str, *, store: str | None = None) -> dict[str, Any]:
+    """Remove a job that is not running, and the data that no other needs. Returns what went. Raises `JobError`."""
+    return delete_jobs(open_job(job_id, store).store, [job_id])
+
+
+def prune_jobs(
+    days: float, *, store: str | None = None, unfinished: bool = False, dry_run: bool = False
+) -> dict[str, Any]:
+    """`delete_job` for all that ended this long ago. `unfinished` adds those that could still be continued."""
+    opened, before = PatientStore(open_store(store), FIRST_CONTACT_SECONDS), time.time() - days * 86400
+    orphans_before = min(before, time.time() - UNCLAIMED_SECONDS)
+    return delete_jobs(opened, old_jobs(opened, before, unfinished), orphans_before, dry_run, skip_used=True)
+
+
+def check_job(recipe: AnyRecipe, *, overrides: Iterable[str] = (), sizes: bool = False) -> dict[str, Any]:
+    """Validate the recipe, data and store, and return the plan; with `sizes`, tokens and memory too.
+
+    Raises `JobError`.
+    """
     checked = as_recipe(recipe, overrides)
     store = PatientStore(open_store(checked.store), FIRST_CONTACT_SECONDS)
     store.probe()
     if checked.webhook.url:
         signer()
-    if checked.output:
-        check_output(Path(checked.output))
+    check_setup(checked)
     with run_folder() as folder:
         intake = Intake(checked, store, folder)
-        return describe_plan(intake.identify(ignore), intake, store)
+        return describe_plan(intake.identify(ignore), intake, store, sizes)
 
 
 def open_job(job_id: str, store: str | None) -> Job:

@@ -10,6 +10,7 @@ from typing import Any
 
 from trainer.clock import SYSTEM
 from trainer.errors import CRASHED, JobError, as_job_error
+from trainer.job.account import add_up, statement
 from trainer.job.claim import Settled
 from trainer.job.layout import RESULT
 from trainer.job.records import Beat, Claim, Ending
@@ -163,7 +164,9 @@ class Attempt:
     def _beat(self) -> None:
         status = self._status()
         self._context.emit("heartbeat", **status)
-        self._presence.beat(Beat(status, SYSTEM.wall(), self._seconds(), self._run.journal.seq))
+        self._presence.beat(
+            Beat(status, SYSTEM.wall(), self._seconds(), self._run.journal.seq, self._context.logbook.read())
+        )
         self._driver.gang.poll()
 
     def _seconds(self) -> float:
@@ -180,10 +183,15 @@ class Attempt:
         self._worker.dump_stacks()
         return error
 
+    def _account(self, logbook: dict[str, Any], seconds: float) -> dict[str, Any]:
+        totals = add_up(self._claim, logbook, self._context.step)
+        return statement(totals, self._claim.seconds + seconds, self._run.recipe.host.price_per_hour)
+
     def _succeed(self, artifacts: Artifacts, wait: Callable[[Task[bytes]], bytes]) -> Ending:
-        seconds = round(self._claim.seconds + self._seconds(), 2)
-        event = self._run.journal.stamp("succeeded", artifacts=artifacts, step=self._context.step, seconds=seconds)
-        ours = Ending("succeeded", event, None, self._seconds(), event["data"]["seq"], self._status())
+        logbook, seconds = self._context.logbook.read(), self._seconds()
+        facts = {"artifacts": artifacts, "step": self._context.step, "account": self._account(logbook, seconds)}
+        event = self._run.journal.stamp("succeeded", **facts, seconds=round(self._claim.seconds + seconds, 2))
+        ours = Ending("succeeded", event, None, seconds, event["data"]["seq"], self._status(), logbook)
         result = Ending.decode(wait(Task(lambda: self._run.job.settle(RESULT, ours.encode()))))
         if result.event != event:
             raise Settled(result)
@@ -202,18 +210,19 @@ class Attempt:
         elif error.outcome == CRASHED and self._run.stop.is_set():  # the signal reached the worker first
             error = interrupted()
 
-        event = None
+        event, logbook, seconds = None, self._context.logbook.read(), self._seconds()
         if error.outcome == CRASHED:
             log = self._run.job.store.uri(self._log_key(error.code))
             journal.emit("warning", **error.to_json(), error=error.to_json(), worker_log=log)
         else:
             facts: dict[str, Any] = {"step": self._context.step, "durable_step": self._context.durable_step}
+            facts["account"] = self._account(logbook, seconds)
             if error.outcome == "refused" and self._driver.gate.report and not elsewhere:
                 facts["host"] = vars(self._driver.gate.report)
             event = journal.stamp(error.outcome, error=error.to_json(), **facts)
             if error.outcome != "busy":  # the job's history belongs to the successor
                 self._presence.record(event)
-        return Ending(error.outcome, event, error.to_json(), self._seconds(), journal.seq, self._status())
+        return Ending(error.outcome, event, error.to_json(), seconds, journal.seq, self._status(), logbook)
 
     def _record(self, ending: Ending) -> None:
         job = self._run.job

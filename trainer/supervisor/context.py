@@ -14,6 +14,7 @@ from trainer.redact import redact
 from trainer.supervisor.intake import Intake
 from trainer.supervisor.journal import Journal
 from trainer.supervisor.launcher import Launcher
+from trainer.supervisor.logbook import Logbook
 from trainer.supervisor.pace import Pace
 from trainer.supervisor.threads import Abandoned
 from trainer.supervisor.watchdog import Watchdog
@@ -61,7 +62,7 @@ class Context:
         self.run, self.began = run, began
         stall = run.recipe.heartbeat.stall_seconds
         self.watchdog = Watchdog(None if stall == "auto" else stall)
-        self.pace, self.transfer = Pace(), Transfer()
+        self.pace, self.transfer, self.logbook = Pace(), Transfer(), Logbook(began)
         self.step = self.durable_step = 0
         self.rank_seconds: list[float] = []  # each rank's own work in a step, smoothed
         self.training = False  # the worker has state worth saving
@@ -72,7 +73,7 @@ class Context:
         self._decided, self._over = threading.Event(), False
 
     def own(self, claim: Claim) -> None:
-        self._claim = claim
+        self._claim, self.logbook.claimed = claim, SYSTEM.now() - self.began
         self._decided.set()
 
     @property
@@ -94,6 +95,7 @@ class Context:
 
     def enter(self, phase: str, on_store: bool = False) -> None:
         self.transfer.pause()
+        self.logbook.enter(phase)
         self.watchdog.enter(phase, on_store)
 
     def downloaded(self, count: int) -> None:

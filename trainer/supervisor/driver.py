@@ -133,8 +133,7 @@ class Driver:
         self._worker.send("train", checkpoint=checkpoint and str(checkpoint), wary=context.claim.strikes > 0)
         started = self._inbox.expect("started")
         context.training = True
-        self._run.launcher.warm()
-        self._start_seconds = round(SYSTEM.now() - context.began, 2)
+        self._start_seconds = context.logbook.start_seconds = round(SYSTEM.now() - context.began, 2)
         assert report
         context.emit(
             "started",
@@ -147,6 +146,8 @@ class Driver:
         )
         timings = {"start_seconds": self._start_seconds, "download_mb_per_second": context.transfer.mb_per_second}
         self.uploads.add(lambda: self.gate.record(**timings))
+        # A `delete` may have removed the shared copy just as this job found it there.
+        self.uploads.add(lambda: self._intake.materials.upload(self._frozen, context.uploaded))
 
     def _handle(self, message: Message) -> None:
         context = self._context
@@ -173,8 +174,10 @@ class Driver:
 
     def _on_step(self, message: Message) -> None:
         context, total = self._context, self._frozen.total_steps
+        self._run.launcher.warm()  # not before, or the spare's imports would hold up the first step
         context.step = message["step"]
         context.pace.add(message["seconds"], message["work"], message["warming"])
+        context.logbook.note_step(message["seconds"], context.step <= context.claim.account.get("furthest", 0))
         if len(seconds := message["rank_seconds"]) > 1:
             earlier = context.rank_seconds or seconds
             context.rank_seconds = [0.7 * old + 0.3 * new for old, new in zip(earlier, seconds, strict=True)]

@@ -109,11 +109,11 @@ class Materials:
 
     def upload(self, frozen: Frozen, on_bytes: OnBytes) -> None:
         if not self._is_stored(frozen.dataset):
-            self.read_data(on_bytes).dataset.pack(archive := self._folder / "dataset.tar")
+            (self.dataset or self.read_data(on_bytes).dataset).pack(archive := self._folder / "dataset.tar")
             self._store.upload(dataset_key(frozen.dataset), archive, on_bytes)
             archive.unlink()
-        if frozen.init:
-            for name in (adapters.WEIGHTS, adapters.CONFIG):
+        for name in (adapters.WEIGHTS, adapters.CONFIG):
+            if frozen.init and not self._store.list(init_key(frozen.init, name)):
                 self._store.upload(init_key(frozen.init, name), self.init_folder / name, on_bytes)
 
     def restore(self, frozen: Frozen, on_bytes: OnBytes) -> None:

@@ -8,9 +8,10 @@ from trainer.files import ignore
 from trainer.recipe.paths import with_values
 from trainer.store.base import Store
 from trainer.supervisor.intake import Intake
+from trainer.supervisor.sizing import size_up
 
 
-def describe_plan(job_id: str, intake: Intake, store: Store) -> dict[str, Any]:
+def describe_plan(job_id: str, intake: Intake, store: Store, sizes: bool = False) -> dict[str, Any]:
     recipe, frozen = intake.recipe, intake.frozen or intake.materials.describe(ignore)
     plan = {
         "job_id": job_id,
@@ -31,5 +32,7 @@ def describe_plan(job_id: str, intake: Intake, store: Store) -> dict[str, Any]:
             "captions": dict(staged.findings.captions),
             "folders": staged.findings.folders,
         }
+    if sizes:
+        plan |= size_up(with_values(recipe, frozen.resolved), frozen, intake.materials)
     ties = ["The store has no put-if-absent; ties are settled by listing"] * (not store.conditional)
     return plan | {"warnings": intake.warnings(frozen.total_steps) + ties}

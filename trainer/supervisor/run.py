@@ -1,6 +1,5 @@
 """One invocation: find the job, then run attempts until there is an outcome."""
 
-import tempfile
 import threading
 from collections.abc import Callable
 from dataclasses import replace
@@ -14,18 +13,20 @@ from trainer.errors import JobError, as_job_error
 from trainer.events import Event
 from trainer.host.identity import this_process, worker_id
 from trainer.host.scratch import run_folder
-from trainer.job.blobs import fetch_artifacts
 from trainer.job.claim import Candidate, Closed, Settled, acquire, withdraw_cancel
 from trainer.job.history import write_chunk
 from trainer.job.layout import Job, verdict_name
 from trainer.job.records import Claim, Ending
 from trainer.job.status import FIELDS
+from trainer.recipe.paths import with_values
 from trainer.recipe.schema import Recipe
+from trainer.redact import redact
 from trainer.store import open_store
 from trainer.store.patient import PatientStore
 from trainer.supervisor.attempt import POLL_SECONDS, Attempt, interrupted
 from trainer.supervisor.context import Invocation
 from trainer.supervisor.deadlines import due_to_stop
+from trainer.supervisor.delivery import check_hub, check_output, deliver
 from trainer.supervisor.follower import Follower
 from trainer.supervisor.gang import MUSTER_SECONDS, incomplete, meeting_place
 from trainer.supervisor.intake import Intake
@@ -34,11 +35,13 @@ from trainer.supervisor.launcher import Launcher
 from trainer.supervisor.outbox import Outbox
 from trainer.supervisor.ranks import count_processes
 from trainer.supervisor.threads import AbandonableClock, Task
+from trainer.supervisor.trackers import Trackers, check_trackers
 
 T = TypeVar("T")
 
 FIRST_CONTACT_SECONDS = 10.0  # a wrong address should not take a whole outage to report
 WEBHOOK_SECONDS, HURRIED_WEBHOOK_SECONDS = 20.0, 4.0
+TRACKER_SECONDS = 60.0
 
 
 def candidate(recipe: Recipe, takeover: bool = False, retry_failed: bool = False) -> Candidate:
@@ -60,11 +63,12 @@ def close_job(job: Job, journal: Journal, closed: Closed) -> Ending:
     return ending
 
 
-def check_output(folder: Path) -> None:
-    try:
-        tempfile.TemporaryFile(dir=next(path for path in (folder, *folder.parents) if path.exists())).close()
-    except OSError as error:
-        raise JobError("recipe_invalid", f"output: cannot write to {folder}: {error.strerror}") from None
+def check_setup(recipe: Recipe, output: bool = True) -> None:
+    """What would otherwise be found missing only once the GPU has been paid for."""
+    if recipe.output and output:
+        check_output(Path(recipe.output))
+    check_trackers(recipe.tracking)
+    check_hub(recipe.hub)
 
 
 def _holder_to_follow(job: Job, after: Claim | None, takeover: bool) -> Claim | None:
@@ -89,6 +93,8 @@ class Run:
         self._journal, self._clock, self._began = Journal(listener), AbandonableClock(), SYSTEM.now()
         self._recipe: Recipe | None = None
         self._outbox: Outbox | None = None
+        self._trackers: Trackers | None = None
+        self._followed = False  # another node owned the last attempt
         self._progressed = self._began
         self._owed = True  # whether the webhook should hear this run's outcome
 
@@ -100,13 +106,14 @@ class Run:
             self._journal.job_id = recipe.job_id
             self._outbox = Outbox(recipe.webhook.url, self._guard) if recipe.webhook.url else None
             with run_folder() as folder:
-                event = self._run_attempts(
-                    self._wait(Task(lambda: self._open(recipe, folder, bool(job_id))), "download")
-                )
+                run = self._wait(Task(lambda: self._open(recipe, folder, bool(job_id))), "download")
+                self._trackers = Trackers(run) if any(place for _, place in recipe.tracking) else None
+                event = self._run_attempts(run)
         except Exception as cause:
             error = as_job_error(cause)
             self._owed = self._owed and error.code != "job_conflict"
             event = self._journal.stamp(error.final_outcome, error=error.to_json())
+        self._close_trackers(0)
         self._clock.over.set()
         self._listener(event)
         if self._outbox:
@@ -123,8 +130,7 @@ class Run:
         store = PatientStore(plain, min(FIRST_CONTACT_SECONDS, outage), self._clock)
         store.probe()
         store.seconds = outage
-        if recipe.output and not by_id:
-            check_output(Path(recipe.output))
+        check_setup(recipe, output=not by_id)
         intake = Intake(recipe, store, folder, by_id, self._guard)
         self._journal.job_id = job_id = intake.identify(self._note_progress)
         job = Job(store, job_id, self._clock)
@@ -153,9 +159,17 @@ class Run:
         if self._outbox:
             self._outbox.job = run.quick_job
         self._owed = self._owed and (ending.event != earlier_event or unsent is not None)
-        if ending.outcome == "succeeded" and run.recipe.output:
-            self._copy_out(run, ending.event)
+        self._close_trackers(HURRIED_WEBHOOK_SECONDS if ending.outcome == "suspended" else TRACKER_SECONDS)
+        if ending.outcome == "succeeded":
+            recipe = with_values(run.recipe, {"hub.repo": None}) if self._followed else run.recipe
+            for code, message in deliver(recipe, run.job.store, ending.event["data"]["artifacts"]):
+                self._journal.emit("warning", code=code, message=redact(message))
         return ending.event
+
+    def _close_trackers(self, seconds: float) -> None:
+        trackers, self._trackers = self._trackers, None
+        if trackers and (problem := trackers.close(seconds)) and seconds:
+            self._journal.emit("warning", code="tracker_failed", message=f"The trackers lack figures: {problem}")
 
     def _run_as_node(
         self, run: Invocation, me: Candidate, after: Claim | None, began: float, unsent: Event | None
@@ -164,12 +178,13 @@ class Run:
         since, train = SYSTEM.now(), run.recipe.train
         while True:
             if holder := self._wait(Task(partial(_holder_to_follow, run.job, after, me.takeover))):
-                self._owed = False  # the owner tells the webhook
+                self._owed, self._followed = False, True  # the owner tells the webhook
                 if ending := Follower(run, holder).follow():
                     return ending, holder
                 after, since = holder, SYSTEM.now()
                 began = since
-            self._owed, may_own = True, self._wait(Task(partial(meeting_place, train.rendezvous))) is not None
+            self._owed, self._followed = True, False
+            may_own = self._wait(Task(partial(meeting_place, train.rendezvous))) is not None
             try:
                 return self._run_attempt(run, replace(me, may_own=may_own), after, began, unsent)
             except JobError as error:
@@ -195,7 +210,7 @@ class Run:
             claiming = Task(lambda: acquire(run.job, me, after, doubted.set))
             claim, seq = self._wait(claiming, "wait", start_worker)
             start_worker(now=True)
-            sinks: list[Sink] = []
+            sinks: list[Sink] = [self._trackers.send] if self._trackers else []
             if self._outbox:
                 self._outbox.job = run.quick_job
                 sinks.append(self._outbox.webhooks.send)
@@ -209,13 +224,6 @@ class Run:
         finally:
             for attempt in attempts:
                 attempt.close()
-
-    def _copy_out(self, run: Invocation, event: Event) -> None:
-        try:
-            fetch_artifacts(run.job.store, event["data"]["artifacts"], Path(str(run.recipe.output)))
-        except (OSError, JobError) as error:
-            message = f"The adapter is in the store, but could not be copied to {run.recipe.output}: {error}"
-            self._journal.emit("warning", code="output_failed", message=message)
 
     def _note_progress(self, _: int) -> None:
         self._progressed = SYSTEM.now()
