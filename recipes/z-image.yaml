@@ -1,7 +1,7 @@
 # A subject LoRA for Z-Image:
 #   train-lora recipes/z-image.yaml --set data.source=my-photos
 model:
-  name: Tongyi-MAI/Z-Image        # not Turbo, whose distillation ordinary training wears away
+  name: Tongyi-MAI/Z-Image        # not Turbo, whose distillation nothing here preserves
 data:
   source: photos                  # a folder or archive; a.txt beside a.jpg is its caption
   trigger_word: sks               # put first in each caption that lacks it

@@ -4,6 +4,8 @@ import time
 
 import pytest
 import torch
+from hypothesis import given
+from hypothesis import strategies as st
 from peft import PeftModel
 from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM
@@ -46,7 +48,7 @@ def assert_same(gradients, parameters):
 
 
 def check_text(bench, text_job, base, changes=()):
-    training = bench.train(text_job, {"model.name": str(base), "train.steps": 2, **dict(changes)})
+    training = bench.train(text_job, {"model.name": str(base), "train.steps": 2, "lora.dropout": 0, **dict(changes)})
     family = training.session.family
     plain = AutoModelForCausalLM.from_pretrained(base, attn_implementation="eager")
     plain = PeftModel.from_pretrained(plain, training.files[0].parent, is_trainable=True).eval()
@@ -80,11 +82,26 @@ def test_a_model_that_does_not_fit_is_not_packed(bench, text_job, tmp_path, kind
 
 @pytest.mark.parametrize(
     "changes",
-    [{"lora.dora": True}, {"train.gradient_checkpointing": True}, {"train.compile": "eager", "lora.dropout": 0}],
+    [{"lora.dora": True}, {"lora.dropout": 0.1}, {"train.gradient_checkpointing": True}, {"train.compile": "eager"}],
     ids=str,
 )
 def test_text_options(bench, text_job, llama, changes):
     check_text(bench, text_job, llama, changes)
+
+
+TOKENS = st.lists(st.tuples(st.integers(1, 2), st.integers(0, 1)), min_size=1, max_size=5)
+
+
+@given(st.integers(0, 4), st.lists(TOKENS, min_size=1, max_size=4))
+def test_rows_share_their_opening_and_keep_their_labels(opening, endings):
+    rows = [torch.tensor([(7, 0)] * opening + ending) for ending in endings]
+    [packed], [positions], lengths = packing.pack(rows, share=True)
+    (shared, *rests), (first, *places) = (tensor.split(lengths.tolist()) for tensor in (packed, positions))
+    assert len(rows) == 1 or len(shared) >= opening - 1
+    for row, rest, place in zip(rows, rests, places, strict=True):
+        assert torch.equal(torch.cat([shared, rest]), row)
+        assert torch.cat([first, place]).tolist() == list(range(len(row)))
+        assert not (len(shared) and row[: len(shared) + 1, 1].any())
 
 
 def test_a_layer_of_another_class_keeps_its_own_forward():

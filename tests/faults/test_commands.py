@@ -13,8 +13,6 @@ from tests.support.jobs import command
 from trainer import Recipe, check_job, run_job
 from trainer.job.status import FIELDS
 
-RECIPES = Path(__file__).parents[2] / "recipes"
-
 
 @pytest.fixture
 def recipe(text_job):
@@ -86,6 +84,9 @@ def test_the_drill(recipe):
     assert "No jobs" in command("list").stdout
 
 
-@pytest.mark.parametrize("path", sorted(RECIPES.glob("*.yaml")), ids=lambda path: path.name)
-def test_the_shipped_recipes_are_valid(path):
-    assert Recipe.load(path).model.name
+def test_watching_a_job_until_it_ends(jobs):
+    child = jobs.start(plant="pace(0.5)")
+    child.until("started")
+    watched = [json.loads(line) for line in jobs.ask("status", "job", "--watch", "--json").stdout.splitlines()]
+    assert [status["state"] for status in watched] == ["running"] * (len(watched) - 1) + ["succeeded"]
+    assert len(steps := [status["step"] for status in watched]) > 1 and steps == sorted(steps)

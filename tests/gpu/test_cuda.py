@@ -62,3 +62,14 @@ def test_a_killed_worker_changes_nothing(fleet, any_job, tmp_path):
     ]
     assert [len(run.of("started")) for run in runs] == [1, 2]
     assert len({run.of("succeeded")[0]["artifacts"][0]["sha256"] for run in runs}) == 1
+
+
+@pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
+def test_a_killed_rank_changes_nothing(fleet, any_job, tmp_path):
+    any_job["host"]["device"], any_job["train"]["processes"] = "cuda", 2
+    runs = [
+        fleet(any_job, str(tmp_path / name)).run(plant=plant)
+        for name, plant in (("a", None), ("b", "pace(0.2), at_step(6, on_rank(1, once(die)))"))
+    ]
+    assert [[start["ranks"] for start in run.of("started")] for run in runs] == [[2], [2, 2]]
+    assert len({run.of("succeeded")[0]["artifacts"][0]["sha256"] for run in runs}) == 1

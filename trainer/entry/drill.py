@@ -31,7 +31,7 @@ def run_drill(recipe: Path, overrides: Sequence[str], steps: int, seed: int) -> 
         *overrides,
         f"train.steps={steps}",
         *("checkpoint.every_steps=2", "checkpoint.keep=3", "heartbeat.every_seconds=1", "host.check=false"),
-        *("limits={max_attempts: 10}", "output=null", "webhook=null", "samples=null"),
+        *("limits={max_attempts: 10}", "output=null", "webhook=null", "samples=null", "tracking=null", "hub=null"),
     ]
     name = f"drill-{secrets.token_hex(4)}"
     clean, faulty = Job(store, f"{name}-clean"), Job(store, f"{name}-faults")

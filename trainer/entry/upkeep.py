@@ -11,7 +11,7 @@ from trainer.entry.options import JobId, Json, StoreUrl, reporting, writing
 
 def report(
     job_id: JobId,
-    file: Annotated[Path, typer.Argument(metavar="FILE.html", help="The page to write.")],
+    file: Annotated[Path, typer.Argument(metavar="FILE.html", dir_okay=False, help="The page to write.")],
     store: StoreUrl = None,
     price: Annotated[
         float | None, typer.Option(min=0, max=1e6, help="Dollars an hour. Default: the job's host.price_per_hour.")

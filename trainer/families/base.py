@@ -62,6 +62,7 @@ class Family(ABC):
     tune_text: bool
     device: torch.device
     dtype: torch.dtype
+    has_dropout: bool = True  # in the adapter, so that equal tokens of two samples give unequal results
 
     shard_size: ClassVar[int]  # encoded samples per cache file
     cut_warning: ClassVar[str]

@@ -19,7 +19,7 @@ from trainer.export.card import write_card
 from trainer.export.peft import MODEL, write_peft
 from trainer.families.base import BadSample, Encoded, Family, Shape, Slot, loading, require_all, to_device
 from trainer.families.chat import Renderer
-from trainer.families.packing import enable_packing
+from trainer.families.packing import enable_packing, pack
 from trainer.recipe.schema import Samples
 
 
@@ -115,11 +115,10 @@ class CausalLM(Family):
     def loss(self, slots: Sequence[Slot]) -> Tensor:
         tokens, extra = [slot.tensors["tokens"].T.long() for slot in slots], {}
         if self.packs:
-            lengths = [len(row) for row in tokens]
-            places = torch.cat([torch.arange(length) for length in lengths])[None]
-            ids, labelled = torch.cat(tokens)[None].unbind(-1)
+            packed, places, lengths = pack(tokens, share=not self.has_dropout)
+            ids, labelled = packed.unbind(-1)
             labelled = labelled * places  # a row's first token is not the last one's to predict
-            extra = {"position_ids": to_device(places, self.device), "row_lengths": torch.tensor(lengths)}
+            extra = {"position_ids": to_device(places, self.device), "row_lengths": lengths}
         else:  # padding comes last, where causal attention never looks, so it needs no mask and no token of its own
             ids, labelled = pad_sequence(tokens, batch_first=True).unbind(-1)
         rows, positions = to_device(labelled[:, 1:].nonzero(), self.device).unbind(-1)

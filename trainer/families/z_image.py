@@ -1,4 +1,4 @@
-"""Z-Image. Its distilled Turbo form loads too, but ordinary training wears the distillation away."""
+"""Z-Image. Its distilled Turbo form loads too, but nothing here preserves the distillation."""
 
 from collections.abc import Sequence
 from typing import ClassVar

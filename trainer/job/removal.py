@@ -2,15 +2,17 @@
 
 from collections.abc import Collection, Iterable
 from concurrent.futures import ThreadPoolExecutor
+from itertools import groupby
 from typing import Any, NamedTuple
 
 from trainer.errors import JobError
-from trainer.events import FINAL
-from trainer.job.claim import request_cancel
+from trainer.events import FINAL, error_event
+from trainer.job.claim import cancelled, request_cancel
 from trainer.job.frozen import dataset_key, init_key
 from trainer.job.inputs import load_inputs
-from trainer.job.layout import RESULT, Job
+from trainer.job.layout import RESULT, Job, verdict_name
 from trainer.job.queue import read_ticket, stored_ids
+from trainer.job.records import Ending
 from trainer.job.status import Status, all_statuses, read_status
 from trainer.recipe.paths import MODEL_KEYS, inputs_of
 from trainer.recipe.schema import Recipe
@@ -18,6 +20,7 @@ from trainer.store.base import Entry, Store
 
 UNCLAIMED_SECONDS = 7 * 86400  # the longest that a request with these uploads can wait in RunPod's queue
 _UNREADABLE = ("store_damaged", "format_too_new")
+_TURNS = {f"control/{RESULT}": -1, "control/claim-": 2, "control/cancel-": 3, "control/verdict-": 3, "inputs/": 1}
 _SHARED = ("datasets/", "adapters/", "uploads/")
 
 
@@ -51,7 +54,7 @@ def delete_jobs(
     removed += [entry for job in jobs for entry in store.list(job.key(""))]
     if not dry_run:
         for job in jobs:
-            _remove(job, names)
+            _remove(job, [name for name in names if name.endswith(f"/{job.id}")])
 
     shared = [entry for prefix in _SHARED for entry in store.list(prefix)]
     # All of that took time, in which jobs may have begun, or frozen their inputs.
@@ -92,13 +95,16 @@ def _is_in_use(job: Job) -> bool:
 def _remove(job: Job, names: list[str]) -> None:
     """In an order in which a job that is half deleted reads as cancelled, and can be deleted again."""
     request_cancel(job)
-    keys, control = [entry.key for entry in job.store.list(job.key(""))], job.key("control/")
-    cancels = {key for key in keys if key.startswith(f"{control}cancel-")}
-    _delete(job.store, (key for key in keys if key.startswith(control + RESULT)))
-    _delete(job.store, (key for key in keys if not key.startswith((control, job.key("inputs/")))))
-    _delete(job.store, (key for key in names if key.endswith(f"/{job.id}")))
-    _delete(job.store, (key for key in keys if key.startswith((control, job.key("inputs/"))) and key not in cancels))
-    _delete(job.store, cancels)
+    verdict = Ending("cancelled", error_event(error := cancelled(job), job.id), error.to_json())
+    job.settle(verdict_name(job.control().number, "cancelled"), verdict.encode())
+    keys = [*names, *(entry.key for entry in job.store.list(job.key("")))]
+
+    def turn(key: str) -> int:
+        name = key.removeprefix(job.key(""))
+        return next((place for start, place in _TURNS.items() if name.startswith(start)), 0)
+
+    for _, some in groupby(sorted(keys, key=turn), turn):
+        _delete(job.store, some)
 
 
 def _delete(store: Store, keys: Iterable[str]) -> None:

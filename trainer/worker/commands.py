@@ -17,6 +17,7 @@ _COMMON_FAMILIES = ("trainer.families.causal_lm:CausalLM", "trainer.families.dif
 
 def serve(link: Link, cores: int) -> None:
     while (command := _next_command(link))["kind"] == "bench":
+        link.phase("bench")
         device = choose_device(command["device"], command["precision"])
         link.send("bench", report=asdict(benchmark(device, cores, command["scratch"])))
 

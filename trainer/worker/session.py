@@ -50,8 +50,9 @@ class Session:
             gathering = pool.submit(gather_model, spec["model"], spec["weights"], kind.hub_files, link)
             import_quickly(*kind.libraries)
         folder, weights = gathering.result()
+        dtype = DTYPES[device.precision]
         self.family = kind(
-            folder, weights, recipe.data, train, lora.text_encoder, device.place, DTYPES[device.precision]
+            folder, weights, recipe.data, train, lora.text_encoder, device.place, dtype, lora.dropout > 0
         )
 
         link.phase("cache")

@@ -1,0 +1,114 @@
+"""The report and the live pages, in a browser."""
+
+import hashlib
+import json
+import signal
+from pathlib import Path
+
+import pytest
+from playwright.sync_api import expect
+
+from tests.support.browser import chromium, rows_of
+from tests.support.jobs import last, planted
+
+MARKUP = "</script><img src=x onerror=alert(1)> & $story <!-- 狗"
+TOKEN = "a token of this test"
+
+
+@pytest.fixture
+def page():
+    with chromium() as page:
+        yield page
+
+
+def test_a_job_that_was_killed_twice(fleet, image_job, serve, page):
+    image_job["data"]["validation"] = 0.2
+    image_job["train"]["validation_steps"] = 4
+    image_job["host"]["price_per_hour"] = 3.6
+    samples = {"prompts": ["a dog", MARKUP], "every_steps": 4, "inference_steps": 2}
+    jobs = fleet(image_job | {"samples": samples, "checkpoint": {"every_steps": 4}})
+    first = jobs.start(plant="pace(0.3), at_step(8, lambda: time.sleep(3) or die())", worker="one")
+    first.until("heartbeat", lambda data: (data["attempt"], data["step"]) == (2, 7))
+    first.until("heartbeat")
+    first.signal_all(signal.SIGKILL)
+    account = last(jobs.run(by_id=True, worker="two"))["account"]
+    parts = [account[f"{kind}_seconds"] for kind in ("training", "starting", "redoing", "other")]
+    assert min(parts) > 0 and sum(parts) == pytest.approx(account["total_seconds"], abs=0.05)
+    assert account["training_seconds"] > 7 * 0.3 and account["redoing_seconds"] > 2 * 0.3
+    assert account["total_dollars"] == pytest.approx(account["total_seconds"] / 1000, abs=1e-4)
+    assert jobs.status()["account"] == account
+
+    def check_page(price):
+        expect(page.locator("header .badge")).to_have_text("succeeded")
+        attempts = rows_of(page, ".attempts")
+        assert [(row[2], row[-1].split()[0]) for row in attempts] == [
+            ("one", "crashed"),
+            ("one", "lost"),
+            ("two", "succeeded"),
+        ]
+        assert "worker_killed" in attempts[0][-1] and all("TFLOPS" in row[3] for row in attempts)
+        lines = page.evaluate("Object.fromEntries(losses.data.map(({name, x}) => [name, x]))")
+        assert (lines["attempt 1"], lines["attempt 3"][-1]) == ([1, 2, 3, 4, 5, 6, 7], 12)
+        assert (lines["attempt 2"][0], lines["validation"]) == (5, [0, 4, 8, 12])
+        expect(page.locator("#losses .scatterlayer .trace")).to_have_count(4)
+        assert {"bench", "load", "train"} < set(page.locator("#timeline .legendtext").all_text_contents())
+        assert [row[0] for row in rows_of(page, ".samples")] == ["a dog", MARKUP]
+        expect(page.locator("img[src]")).to_have_count(8)
+        for image in page.locator("img").all():
+            expect(image).to_have_js_property("naturalWidth", image_job["data"]["resolution"])
+        cost = float(rows_of(page, ".account")[-1][-1].lstrip("$"))
+        assert cost == pytest.approx(account["total_seconds"] * price / 3600, abs=1e-3)
+
+    assert jobs.ask("report", "job", "report.html", "--price", "7.2").returncode == 0
+    page.goto(Path("report.html").absolute().as_uri())
+    check_page(7.2)
+
+    page.goto(serve().url)
+    page.get_by_role("link", name="job", exact=True).click()
+    check_page(3.6)
+    [artifact, *_] = jobs.status()["artifacts"]
+    with page.expect_download() as download:
+        page.get_by_role("button", name=artifact["name"]).click()
+    assert hashlib.sha256(Path(download.value.path()).read_bytes()).hexdigest() == artifact["sha256"]
+
+
+def test_signing_in_cancelling_resuming_and_the_hosts(serve, request_body, jobs, unbroken, page):
+    slow_at_first = "pace(lambda step: 1 if step < 6 else 0), at_step(6, once(lambda: time.sleep(6)))"
+    api = serve(TRAIN_LORA_API_TOKEN=TOKEN, TRAIN_LORA_WORKER_ID="w1", **planted(slow_at_first))
+    for route in ("/", "/jobs", "/hosts", "/report/dev-test-12", "/samples/dev-test-12/a"):
+        assert api.http.get(route, headers={"authorization": "Bearer no"}).status_code == 401
+    assert jobs.ask("hosts", "block", "elsewhere", "--reason", MARKUP).returncode == 0
+
+    page.on("dialog", lambda dialog: dialog.accept())
+    page.goto(api.url)
+    for token in ("another token", TOKEN):
+        page.get_by_label("API token").fill(token)
+        page.get_by_role("button", name="Sign in").click()
+        expect(page.get_by_role("alert")).to_have_count(int(token != TOKEN))
+    api.http.post("/run", json=request_body)
+    expect(page.locator("td progress")).to_be_visible()
+    page.get_by_role("button", name="Cancel").click()
+    expect(page.locator("td .badge")).to_have_text("cancelled")
+    page.get_by_role("link", name="dev-test-12").click()
+    expect(page.locator("h1")).to_have_text("dev-test-12")
+    page.get_by_role("button", name="Resume").click()
+    expect(page.locator("header .badge")).to_have_text("succeeded")
+    assert rows_of(page, "section:has(h2:text('Files'))")[0][-1] == unbroken()
+
+    page.get_by_role("link", name="Hosts").click()
+    expect(page.get_by_role("cell", name="elsewhere")).to_be_visible()
+    assert (rows_of(page, "section")[0][0], rows_of(page, "section")[-1][-1]) == ("w1", MARKUP)
+    assert TOKEN not in page.url + page.content() + api.log.read_text()
+
+
+def test_the_report_of_a_job_that_never_trained(jobs, page):
+    jobs.run({"lora.targets": [MARKUP]}, expect=2)
+    assert jobs.ask("report", "job", "report.html").returncode == 0
+    page.goto(Path("report.html").absolute().as_uri())
+    expect(page.locator(".error")).to_contain_text(MARKUP)
+    assert page.locator("img").count() == 0
+
+    for arguments in (["nobody", "a.html"], ["job", "."], ["job", "a.html", "--price", "nan"]):
+        refused = jobs.ask("report", *arguments)
+        assert (refused.returncode, "Traceback" in refused.stderr, Path("a.html").exists()) == (2, False, False)
+    assert json.loads(jobs.ask("status", "job", "--watch", "--json").stdout)["state"] == "invalid"
