@@ -55,7 +55,7 @@ def test_a_job_that_was_killed_twice(fleet, image_job, serve, page):
         assert [row[0] for row in rows_of(page, ".samples")] == ["a dog", MARKUP]
         expect(page.locator("img[src]")).to_have_count(8)
         for image in page.locator("img").all():
-            expect(image).to_have_js_property("naturalWidth", image_job["data"]["resolution"])
+            expect(image).to_have_js_property("naturalWidth", 32)
         cost = float(rows_of(page, ".account")[-1][-1].lstrip("$"))
         assert cost == pytest.approx(account["total_seconds"] * price / 3600, abs=1e-3)
 
