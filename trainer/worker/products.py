@@ -25,6 +25,10 @@ def _linear(rows: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     return nn.functional.linear(rows, weight, bias)
 
 
+def _scaled(values: Tensor, scale: float) -> Tensor:
+    return values if scale == 1 else values.mul_(scale)
+
+
 class _Product(torch.autograd.Function):
     """`rows @ (weight + scale * up @ down).T + bias`, with the adapter's part added in place both ways."""
 
@@ -36,7 +40,7 @@ class _Product(torch.autograd.Function):
         if down is None:
             context.save_for_backward(weight)
             return result
-        context.save_for_backward(weight, rows, down, up, low := torch.mm(rows, down.T).mul_(scale))
+        context.save_for_backward(weight, rows, down, up, low := _scaled(torch.mm(rows, down.T), scale))
         return result.addmm_(low, up.T)
 
     @staticmethod
@@ -46,7 +50,7 @@ class _Product(torch.autograd.Function):
         if not adapter:
             return of_rows, None, None, None, None, None
         rows, down, up, low = adapter
-        of_low = torch.mm(gradient, up).mul_(context.scale)
+        of_low = _scaled(torch.mm(gradient, up), context.scale)
         if of_rows is not None:
             of_rows.addmm_(of_low, down)
         return of_rows, None, None, torch.mm(of_low.T, rows), torch.mm(gradient.T, low), None
