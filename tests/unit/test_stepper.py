@@ -9,6 +9,7 @@ from safetensors.torch import load_file
 
 from tests.support.local import identical
 from trainer import JobError
+from trainer.worker.device import choose_device
 
 
 def poison(training, steps):
@@ -47,15 +48,17 @@ def test_lasting_nan_fails_and_is_never_saved(bench, text_job):
     assert all(tensor.isfinite().all() for tensor in load_file(training.checkpoints[2]).values())
 
 
-@pytest.fixture
-def memory_limit():
+def test_a_cpu_reports_full_memory_only_under_a_limit():
+    assert not choose_device("cpu", "auto").reports_full_memory
     before = resource.getrlimit(resource.RLIMIT_DATA)
     resource.setrlimit(resource.RLIMIT_DATA, (1 << 40, before[1]))
-    yield
-    resource.setrlimit(resource.RLIMIT_DATA, before)
+    try:
+        assert choose_device("cpu", "auto").reports_full_memory
+    finally:
+        resource.setrlimit(resource.RLIMIT_DATA, before)
 
 
-def test_the_longest_row_is_tried_first_and_the_layout_shrinks_to_fit(bench, text_job, memory_limit):
+def test_the_longest_row_is_tried_first_and_the_layout_shrinks_to_fit(bench, text_job):
     text_job["train"]["batch_size"] = 4
     tight = limit_memory(
         bench.load(text_job), lambda slots: sum(s.tensors["tokens"].shape[1] for s in slots) < 70

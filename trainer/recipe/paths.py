@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from trainer.recipe.schema import Recipe
+from trainer.redact import unsigned
 
 MODEL_KEYS = ("model.name", "model.config", "model.vae", "model.text_encoder", "model.text_encoder_2")
 INPUT_KEYS = (*MODEL_KEYS, "data.source", "data.validation", "data.regularisation", "data.masks", "lora.init_from")
@@ -17,6 +18,11 @@ def inputs_of(recipe: Recipe) -> dict[str, str]:
     subsets = [f"data.subsets.{at}.{name}" for at in range(len(recipe.data.subsets)) for name in ("source", "masks")]
     found = {key: value_at(recipe, key) for key in (*INPUT_KEYS, *subsets)}
     return {k: v for k, v in found.items() if isinstance(v, str) and not (k.endswith(".masks") and v == "alpha")}
+
+
+def shown_inputs(recipe: Recipe) -> dict[str, str]:
+    """Without signatures, which differ each time that the same file is sent."""
+    return {key: unsigned(location) for key, location in inputs_of(recipe).items()}
 
 
 def is_remote(location: str) -> bool:

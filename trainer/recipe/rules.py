@@ -35,6 +35,13 @@ def given_settings(recipe: Recipe) -> list[str]:
     return [key for key in setting_keys() if value_at(recipe, key) != value_at(DEFAULTS, key)]
 
 
+def data_shape(recipe: Recipe) -> list[object]:
+    """The settings that decide the frozen dataset and are no training settings of their own."""
+    data = recipe.data
+    held_out = data.validation if isinstance(data.validation, float) else None
+    return [held_out, [(s.repeats, s.caption, s.regularisation, s.masks == "alpha") for s in data.all_subsets]]
+
+
 def _training_keys(recipe: Recipe) -> tuple[str, ...]:
     return (*TRAINING_KEYS, "train.validation_steps") if recipe.train.patience else TRAINING_KEYS
 

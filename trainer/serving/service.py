@@ -17,10 +17,9 @@ from trainer.job.inputs import Stored, load_inputs
 from trainer.job.layout import Control, Job
 from trainer.job.queue import MAX_QUEUED, Ticket, clear_drops, read_drop, read_ticket
 from trainer.job.status import FIELDS, read_status
-from trainer.recipe.paths import inputs_of
-from trainer.recipe.rules import changed_settings
+from trainer.recipe.paths import shown_inputs
+from trainer.recipe.rules import changed_settings, data_shape
 from trainer.recipe.schema import Recipe
-from trainer.redact import unsigned
 from trainer.serving.dispatcher import Dispatcher
 from trainer.serving.payload import Body, Terms, make_ticket
 from trainer.serving.replies import LINK_SECONDS, outcome_output, with_links
@@ -61,7 +60,7 @@ class Service:
                     asked, earlier, stored.frozen.resolved if stored and stored.frozen else {}
                 ):
                     raise JobError("job_conflict", listing(f"Job {job.id} was sent with other settings", changes))
-                same_sources = _sources(asked) == _sources(earlier)
+                same_sources = all(part(asked) == part(earlier) for part in (shown_inputs, data_shape))
             if waiting and not same_sources:
                 raise JobError("job_conflict", f"Job {job.id} is already queued with another model or dataset")
             # Data at another address is compared by content, which takes a turn in the queue.
@@ -156,8 +155,3 @@ def _settled_recipe(control: Control, stored: Stored | None, waiting: Ticket | N
         return Recipe.model_validate(waiting.recipe)
     ending = control.outcome(control.claim())
     return stored.recipe if stored and stored.frozen and not (ending and ending.outcome == "invalid") else None
-
-
-def _sources(recipe: Recipe) -> list[object]:
-    subsets = [(subset.repeats, subset.caption, subset.regularisation) for subset in recipe.data.subsets]
-    return [{key: unsigned(location) for key, location in inputs_of(recipe).items()}, subsets]

@@ -16,8 +16,8 @@ from trainer.job.inputs import Stored, load_inputs, recall_name, remember_name, 
 from trainer.job.layout import Job
 from trainer.job.records import AttemptId
 from trainer.recipe.ids import derive_job_id
-from trainer.recipe.paths import MODEL_KEYS, inputs_of, is_remote, with_values
-from trainer.recipe.rules import changed_settings, training_settings
+from trainer.recipe.paths import MODEL_KEYS, is_remote, shown_inputs, with_values
+from trainer.recipe.rules import changed_settings, data_shape, training_settings
 from trainer.recipe.schema import Recipe
 from trainer.redact import unsigned
 from trainer.store.base import Store
@@ -43,7 +43,7 @@ class Intake:
         job = Job(self._store, job_id)
         self._compare(job, load_inputs(job), on_bytes)
         # Downloads wait for the claim, so that they are seen in the job's heartbeat.
-        if not self.frozen and not any(map(is_remote, _locations(self.recipe).values())):
+        if not self.frozen and not any(map(is_remote, shown_inputs(self.recipe).values())):
             self.materials.describe(on_bytes)
         return job_id
 
@@ -68,7 +68,7 @@ class Intake:
     def worker_spec(self, job_id: str, cache: Path, out: Path, on_bytes: OnBytes) -> dict[str, Any]:
         """All that the worker needs, as local paths and settled values."""
         assert self.frozen and self.materials.dataset
-        values = self.frozen.resolved | _locations(self.recipe) | {"webhook.url": None}
+        values = self.frozen.resolved | shown_inputs(self.recipe) | {"webhook.url": None}
         if "train.steps" in values or "train.epochs" in values:
             values = {"train.steps": None, "train.epochs": None} | values
         return {
@@ -93,7 +93,7 @@ class Intake:
         try:
             content = [self.materials.read_data(on_bytes).digest, self.materials.read_init(on_bytes)]
             # A local model counts by its content, so that the id is the same wherever the folder lies.
-            models = {key: place for key, place in _locations(self.recipe).items() if key in MODEL_KEYS}
+            models = {key: place for key, place in shown_inputs(self.recipe).items() if key in MODEL_KEYS}
             local = [key for key, place in models.items() if not is_remote(place) and not is_hub_id(place)]
             models |= {key: self.materials.read_model(on_bytes, key=key).identity for key in local}
         except JobError as error:
@@ -105,14 +105,19 @@ class Intake:
 
     def _name(self) -> str:
         return digest(
-            [_locations(self.recipe), _shape(self.recipe), self.recipe.model.revision, training_settings(self.recipe)]
+            [
+                shown_inputs(self.recipe),
+                data_shape(self.recipe),
+                self.recipe.model.revision,
+                training_settings(self.recipe),
+            ]
         )[:32]
 
     def _compare(self, job: Job, stored: Stored | None, on_bytes: OnBytes) -> None:
         if not stored or not (frozen := stored.frozen):
             return
         self._seen = frozen
-        before, now = _locations(stored.recipe), _locations(self.recipe)
+        before, now = shown_inputs(stored.recipe), shown_inputs(self.recipe)
 
         def differs(start: str, check: Callable[[], list[str]], edited: bool = False) -> list[str]:
             moved = edited or any(before.get(key) != now.get(key) for key in before | now if key.startswith(start))
@@ -129,7 +134,7 @@ class Intake:
 
         changes = changed_settings(self.recipe, stored.recipe, frozen.resolved)
         changes += differs(
-            "data.", lambda: self._data_changes(frozen, on_bytes), _shape(stored.recipe) != _shape(self.recipe)
+            "data.", lambda: self._data_changes(frozen, on_bytes), data_shape(stored.recipe) != data_shape(self.recipe)
         )
         changes += differs("lora.", init_changes)
         for key in MODEL_KEYS:
@@ -146,7 +151,7 @@ class Intake:
         return staged.dataset.changes_since(self.materials.stored_dataset(frozen, on_bytes))
 
     def _model_changes(self, key: str, job: Job, stored: Recipe, frozen: Frozen, on_bytes: OnBytes) -> list[str]:
-        before, now = (_locations(recipe).get(key, frozen.resolved.get(key)) for recipe in (stored, self.recipe))
+        before, now = (shown_inputs(recipe).get(key, frozen.resolved.get(key)) for recipe in (stored, self.recipe))
         revision = self.recipe.model.revision
         if not (before and now) or is_hub_id(now):
             if key == "model.name" and now == before and revision not in (stored.model.revision, frozen.model):
@@ -157,17 +162,6 @@ class Intake:
         else:
             same = self.materials.read_model(on_bytes, key=key).identity == frozen.models[key]
         return [] if same else [f"the files of {key} changed" if now == before else f"{key} was {before}, now {now}"]
-
-
-def _locations(recipe: Recipe) -> dict[str, str]:
-    return {key: unsigned(location) for key, location in inputs_of(recipe).items()}
-
-
-def _shape(recipe: Recipe) -> list[object]:
-    """The settings that decide the frozen dataset and are no training settings of their own."""
-    data = recipe.data
-    held_out = data.validation if isinstance(data.validation, float) else None
-    return [held_out, [(s.repeats, s.caption, s.regularisation, s.masks == "alpha") for s in data.all_subsets]]
 
 
 def _never_trained(job: Job) -> bool:

@@ -17,7 +17,7 @@ from trainer.errors import JobError
 from trainer.families.base import BadSample, Family, Shape
 from trainer.files import digest, replacing
 from trainer.worker.link import Link
-from trainer.worker.team import Team
+from trainer.worker.team import ALONE, Team
 
 OPEN_SHARDS = 128
 _TICKS_PER_SHARD = 64
@@ -40,7 +40,9 @@ def _opened(shard: Path) -> Any:
     return safe_open(shard, "pt", backend="pread")
 
 
-def cache_split(family: Family, dataset: Dataset, split: str, folder: Path, link: Link, team: Team) -> list[Item]:
+def cache_split(
+    family: Family, dataset: Dataset, split: str, folder: Path, link: Link, team: Team = ALONE
+) -> list[Item]:
     """Encode what `folder` does not hold yet. Returns the usable samples, training ones as often as they repeat."""
     _encode_missing(family, dataset, split, folder, link, team)
     items: list[Item] = []
@@ -106,7 +108,7 @@ def _encode_shard(
 
 
 def remember(
-    folder: Path, link: Link, team: Team, name: str, make: Callable[[], dict[str, Tensor]]
+    folder: Path, link: Link, name: str, make: Callable[[], dict[str, Tensor]], team: Team = ALONE
 ) -> dict[str, Tensor]:
     if not team.share(shard := folder / f"extra-{digest(name)[:16]}.safetensors"):
         if team.is_chief:

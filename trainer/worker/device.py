@@ -10,6 +10,7 @@ from trainer.errors import describe
 from trainer.host.nvml import has_gpu
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+_MEMORY_LIMITS = (resource.RLIMIT_AS, resource.RLIMIT_DATA)
 
 
 @dataclass(frozen=True)
@@ -17,12 +18,7 @@ class Device:
     place: torch.device
     precision: str
     fault: str | None = None  # why we are on the CPU although there is a GPU
-
-    @property
-    def reports_full_memory(self) -> bool:
-        """Without a limit on the process, the system kills a worker on the CPU, and no smaller batch can follow."""
-        limits = (resource.getrlimit(kind)[0] for kind in (resource.RLIMIT_AS, resource.RLIMIT_DATA))
-        return self.place.type != "cpu" or any(limit != resource.RLIM_INFINITY for limit in limits)
+    reports_full_memory: bool = True  # else the system kills the worker, and no smaller batch can follow
 
     def autocast(self) -> torch.autocast:
         return torch.autocast(self.place.type, DTYPES[self.precision], enabled=self.precision != "fp32")
@@ -40,7 +36,8 @@ def choose_device(wanted: str, precision: str) -> Device:
         device, fault = cpu, f"the GPU does not work ({describe(error)})"
     if precision == "auto" and device.type == "cuda":
         precision = "bf16" if torch.cuda.is_bf16_supported(including_emulation=False) else "fp16"
-    return Device(device, "fp32" if precision == "auto" else precision, fault)
+    limited = any(resource.getrlimit(kind)[0] != resource.RLIM_INFINITY for kind in _MEMORY_LIMITS)
+    return Device(device, "fp32" if precision == "auto" else precision, fault, device.type != "cpu" or limited)
 
 
 def _accelerator() -> torch.device:

@@ -7,7 +7,7 @@ from trainer.worker.link import Link, Stopped
 from trainer.worker.saver import Saver
 from trainer.worker.state import State
 from trainer.worker.stepper import Stepper
-from trainer.worker.team import Team
+from trainer.worker.team import ALONE, Team
 
 
 class Observer(NamedTuple):
@@ -30,7 +30,7 @@ def train(
     observers: Sequence[Observer],
     between_steps: Callable[[], None],
     link: Link,
-    team: Team,
+    team: Team = ALONE,
 ) -> None:
     def is_last() -> bool:
         return state.step == total_steps or state.has_stopped_improving

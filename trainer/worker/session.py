@@ -58,7 +58,7 @@ class Session:
         link.phase("cache")
         self._items = cache_split(self.family, self._dataset, "train", cache, link, team)
         self._held_out = cache_split(self.family, self._dataset, "validation", cache, link, team)
-        self.family.prepare(recipe.samples, partial(remember, cache, link, team))
+        self.family.prepare(recipe.samples, partial(remember, cache, link, team=team))
 
         link.phase("load")
         quantise = partial(QuantisedLinear, kind=train.quantize, device=device.place) if train.quantize else None

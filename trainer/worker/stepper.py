@@ -21,7 +21,7 @@ from trainer.worker.layers import Draws
 from trainer.worker.link import Link
 from trainer.worker.schedule import learning_rate
 from trainer.worker.state import Layout, State
-from trainer.worker.team import Team
+from trainer.worker.team import ALONE, Team
 
 MAX_BAD_STEPS = 3
 
@@ -54,7 +54,7 @@ class Stepper:
         settings: Train,
         device: Device,
         link: Link,
-        team: Team,
+        team: Team = ALONE,
     ) -> None:
         self._family, self._items, self._state, self._draws = family, items, state, draws
         self._settings, self._device, self._link, self._team = settings, device, link, team

@@ -24,10 +24,11 @@ BLAME_SECONDS = 30.0
 
 
 class Team:
-    def __init__(self, link: Link, place: torch.device) -> None:
-        self._link, self.rank, self.size = link, link.rank, link.ranks
-        if self.size == 1:
+    def __init__(self, link: Link | None = None, place: torch.device | None = None) -> None:
+        self.rank, self.size = 0, 1
+        if not (link and place and link.ranks > 1):
             return
+        self._link, self.rank, self.size = link, link.rank, link.ranks
         from accelerate import PartialState
         from accelerate.utils import check_cuda_p2p_ib_support
 
@@ -106,3 +107,6 @@ class Team:
             raise
         finally:
             self._link.waiting = False
+
+
+ALONE = Team()
