@@ -23,6 +23,7 @@ from tests.support import models
 from tests.support.servers import AWS, BUCKET, s3_server
 from trainer import run_job
 from trainer.supervisor.launcher import Launcher
+from trainer.supervisor.process import HUGE_PAGES
 
 HERE, GPU = Path(__file__).parent, torch.cuda.is_available()
 PRECISION, RANK = "bf16" if GPU else "fp32", 16
@@ -121,7 +122,7 @@ class Benchmark:
         recipe = self.text_recipe(2000 if GPU else 96)
         bare = [sys.executable, "-m", "scripts.benchmark.unsupervised", recipe]
         runs = self.in_turns(
-            {"supervised, on S3": lambda: self.ours(recipe), "bare": lambda: Run([*bare, self.fresh()])}
+            {"supervised, on S3": lambda: self.ours(recipe), "bare": lambda: Run([*bare, self.fresh()], HUGE_PAGES)}
         )
         show("Supervision: seconds of training", runs, "training")
         shares = [(run.cpu_seconds[-1] - run.cpu_seconds[0]) / run.training for run in runs["supervised, on S3"]]

@@ -24,20 +24,20 @@ from trainer.recipe.schema import Samples
 
 
 class _CrossEntropy(torch.autograd.Function):
-    """Summed over the rows. It makes one tensor of the logits' size where torch's own makes three or four."""
+    """Summed over the rows. It makes at most one tensor of the logits' size, where torch's own makes three or four."""
 
     @staticmethod
-    def forward(context: Any, logits: Tensor, targets: Tensor) -> Tensor:
-        values = logits.to(torch.float32, copy=True)
+    def forward(context: Any, logits: Tensor, targets: Tensor, overwrite: bool) -> Tensor:
+        values = logits.detach().to(torch.float32, copy=not overwrite)
         chosen = values.sub_(values.amax(1, keepdim=True)).gather(1, targets)
         total = values.exp_().sum(1, keepdim=True)
         context.values, context.total = values.scatter_(1, targets, chosen.exp() - total), total
         return (total.log() - chosen).sum()
 
     @staticmethod
-    def backward(context: Any, *gradients: Tensor) -> tuple[Tensor, None]:
+    def backward(context: Any, *gradients: Tensor) -> tuple[Tensor, None, None]:
         values, context.values = context.values, None
-        return values.mul_(gradients[0] / context.total), None
+        return values.mul_(gradients[0] / context.total), None, None
 
 
 class CausalLM(Family):
@@ -130,7 +130,8 @@ class CausalLM(Family):
         # The head is the largest layer, so it sees only the positions that predict a label.
         with self.model.get_output_embeddings().register_forward_pre_hook(only_labelled):
             logits = self.model(input_ids=ids, use_cache=False, **extra).logits.flatten(0, 1)
-        return _CrossEntropy.apply(logits, ids[rows, positions + 1, None])
+        # The models that pack are known not to need their logits for the backward pass.
+        return _CrossEntropy.apply(logits, ids[rows, positions + 1, None], self.packs)
 
     def generate(self, prompt: str, seed: int, settings: Samples, tick: Callable[[], None]) -> str:
         tokenizer = self.renderer.tokenizer

@@ -104,14 +104,8 @@ class Intake:
         return derive_job_id("local" if "model.name" in local else unsigned(name), fingerprint)
 
     def _name(self) -> str:
-        return digest(
-            [
-                shown_inputs(self.recipe),
-                data_shape(self.recipe),
-                self.recipe.model.revision,
-                training_settings(self.recipe),
-            ]
-        )[:32]
+        recipe = self.recipe
+        return digest([shown_inputs(recipe), data_shape(recipe), recipe.model.revision, training_settings(recipe)])[:32]
 
     def _compare(self, job: Job, stored: Stored | None, on_bytes: OnBytes) -> None:
         if not stored or not (frozen := stored.frozen):

@@ -20,6 +20,7 @@ from trainer.protocol import Channel, Message
 from trainer.redact import redact
 
 LOG_TAIL_BYTES = 1 << 16
+HUGE_PAGES = {"GLIBC_TUNABLES": "glibc.malloc.hugetlb=1"}  # for the heap; it is read only as a process starts
 _NOT_FOR_WORKER = ("TRAIN_LORA_WEBHOOK_SECRET", "TRAIN_LORA_API_TOKEN", "RUNPOD_API_KEY", "RUNPOD_AI_API_KEY")
 _OF_AN_OUTER_TORCHRUN = ("RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE")
 
@@ -42,7 +43,7 @@ class Process:
                 stderr=output,
                 pass_fds=pass_fds,
                 # A `trainer.py` or `torch/` in the user's folder must not be imported.
-                env={**inherited, **environment, "PYTHONSAFEPATH": "1"},
+                env={**HUGE_PAGES, **inherited, **environment, "PYTHONSAFEPATH": "1"},
                 start_new_session=True,
             )
         self.pid = self._process.pid
