@@ -22,6 +22,7 @@ const text = (content, className = "") => element("span", { className: `text ${c
 const badge = (word) => element("span", { className: `badge ${word}` }, word);
 const section = (title, ...content) => element("section", {}, element("h2", {}, title), ...content);
 const figure = (value) => (value === null || value === undefined ? "–" : String(Number(value.toPrecision(4))));
+const size = (bytes) => (bytes < 1e6 ? `${figure(bytes / 1e3)} kB` : `${figure(bytes / 1e6)} MB`);
 const dollars = (value) => `$${value.toFixed(value < 1 ? 4 : 2)}`;
 const when = (time) => new Date(1000 * time).toLocaleString([], { dateStyle: "medium", timeStyle: "medium" });
 const condition = (status) => status.health ?? status.state ?? "unreadable";
@@ -92,10 +93,10 @@ function plotLosses(place, { losses, validations }) {
 function plotTimeline(place, attempts) {
   const last = attempts.at(-1);
   const span = last.began + last.seconds - attempts[0].began;
-  const [unit, size] = span > 7200 ? ["hours", 3600] : span > 300 ? ["minutes", 60] : ["seconds", 1];
-  const reached = attempts.map(({ began }) => (began - attempts[0].began) / size);
+  const [unit, scale] = span > 7200 ? ["hours", 3600] : span > 300 ? ["minutes", 60] : ["seconds", 1];
+  const reached = attempts.map(({ began }) => (began - attempts[0].began) / scale);
   const traces = Object.entries(PHASES).map(([name, color]) => {
-    const x = attempts.map(({ phases }) => (phases[name] ?? 0) / size);
+    const x = attempts.map(({ phases }) => (phases[name] ?? 0) / scale);
     const base = [...reached];
     x.forEach((length, index) => (reached[index] += length));
     const y = attempts.map(({ number }) => `attempt ${Number(number)}`);
@@ -103,7 +104,7 @@ function plotTimeline(place, attempts) {
     return { type: "bar", orientation: "h", name, x, y, base, customdata: x, hovertemplate, marker: { color } };
   });
   plot(place, traces.filter(({ x }) => x.some(Boolean)), {
-    height: 100 + 26 * Math.min(attempts.length, 20),
+    height: 120 + 26 * Math.min(attempts.length, 20),
     barmode: "overlay",
     xaxis: { title: { text: `${unit} since the job began; each phase is summed` }, rangemode: "tozero" },
     yaxis: { autorange: "reversed", ticksuffix: " " },
@@ -166,7 +167,7 @@ function jobView(main, { picture, actions = () => [], download = (file) => text(
     [({ warnings }) => warnings, ({ warnings }) => warnings.length > 0 && section("Warnings",
       table(["Attempt", "Code", "Message"], warnings.map(({ attempt, code, message }) => [attempt, code, text(message)])))],
     [({ status }) => status.artifacts, ({ status }) => status.artifacts && section("Files", table(["Name", "Size", "SHA-256"],
-      status.artifacts.map((file) => [download(file), `${figure(file.bytes / 1e6)} MB`, text(file.sha256, "quiet")])))],
+      status.artifacts.map((file) => [download(file), size(file.bytes), text(file.sha256, "quiet")])))],
     [({ settings }) => settings, ({ settings }) => Object.keys(settings).length > 0 && section("Settings",
       text(Object.entries(settings).map(([name, value]) => `${name}: ${JSON.stringify(value)}`).join("\n"), "quiet"))],
   ].map(([source, draw]) => ({ source, draw, holder: element("div", {}), drawn: null }));
@@ -176,7 +177,9 @@ function jobView(main, { picture, actions = () => [], download = (file) => text(
     document.title = `${story.status.job_id} · train-lora`;
     for (const part of parts) {
       const source = JSON.stringify(part.source(story));
-      if (source !== part.drawn) part.holder.replaceChildren(...[part.draw(story)].flat().filter(Boolean));
+      if (source === part.drawn) continue;
+      part.holder.replaceChildren(...[part.draw(story)].flat().filter(Boolean));
+      part.holder.querySelector("section:has(.samples)")?.scrollTo(1e9, 0); // to the newest
       part.drawn = source;
     }
     if (charts.losses.isConnected) plotLosses(charts.losses, story);
