@@ -9,7 +9,8 @@ extras="${1:-all}"
 stamp=".venv/installed-$extras"
 if ! cmp -s pyproject.toml "$stamp"; then
     echo "Installing into .venv; the first time takes a few minutes" >&2
-    pip install --quiet torch==2.13.0  # the release that is tested
-    pip install --quiet --editable ".[$extras]"
+    pip install --quiet --no-compile torch==2.13.0  # the release that is tested
+    pip install --quiet --no-compile --editable ".[$extras]"
+    python -m compileall -qq -j0 .venv/lib trainer || true  # on all cores, unlike pip; some files are templates
     cp pyproject.toml "$stamp"
 fi

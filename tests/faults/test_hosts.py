@@ -12,6 +12,12 @@ def speed(tflops):
     return f"measures(lambda: {{'tflops': {tflops}, {STEADY}}})"
 
 
+def test_the_whole_benchmark_passes_on_a_first_host(jobs):
+    found = json.loads(jobs.ask("bench", "--json", environment={"EVERY_PLANT": "None"}).stdout)
+    assert (found["verdict"], found["correct"]) == ("pass", True)
+    assert found["tflops"] > 0
+
+
 def test_a_refused_job_finishes_on_another_worker(jobs, is_unbroken):
     peer = jobs.ask("bench", "--json", environment=planted(speed(1)) | {"TRAIN_LORA_WORKER_ID": "peer"})
     assert (json.loads(peer.stdout)["verdict"], peer.returncode) == ("pass", 0)

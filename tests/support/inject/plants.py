@@ -1,4 +1,4 @@
-"""Faults for a worker. PLANT holds the calls, such as `at_step(2, die)`."""
+"""Faults for a worker. PLANT holds the calls, such as `at_step(2, die)`, and EVERY_PLANT those of all tests."""
 
 import ctypes
 import dataclasses
@@ -9,7 +9,7 @@ import signal
 import time
 from pathlib import Path
 
-from trainer.worker import commands
+from trainer.worker import bench, commands
 from trainer.worker.stepper import Stepper
 
 
@@ -60,6 +60,13 @@ def measures(figures):
     """Replaces benchmark figures with `figures()`."""
     original = commands.benchmark
     commands.benchmark = lambda *arguments: dataclasses.replace(original(*arguments), **figures())
+
+
+def measure_cpus_briefly():
+    original = bench._rate
+    bench._rate = lambda work, where, seconds, burst=1: original(
+        work, where, seconds / 10 if where.type == "cpu" else seconds, burst
+    )
 
 
 def die(*_):

@@ -3,7 +3,7 @@
 import os
 import sys
 
-if "trainer.worker" in sys.orig_argv and (plan := os.environ.get("PLANT")):
+if "trainer.worker" in sys.orig_argv:
     import importlib.machinery
 
     class AfterImport:
@@ -17,7 +17,8 @@ if "trainer.worker" in sys.orig_argv and (plan := os.environ.get("PLANT")):
                 load(module)
                 import plants
 
-                eval(plan, vars(plants))
+                eval(os.environ.get("EVERY_PLANT", "None"), vars(plants))
+                eval(os.environ.get("PLANT", "None"), vars(plants))
 
             spec.loader.exec_module = load_and_plant
             return spec
