@@ -119,7 +119,7 @@ class Benchmark:
         return peers
 
     def supervision(self):
-        recipe = self.text_recipe(2000 if GPU else 96)
+        recipe = self.text_recipe(2000 if GPU else 160, distinct=1)  # equal steps
         bare = [sys.executable, "-m", "scripts.benchmark.unsupervised", recipe]
         runs = self.in_turns(
             {"supervised, on S3": lambda: self.ours(recipe), "bare": lambda: Run([*bare, self.fresh()], HUGE_PAGES)}
@@ -127,6 +127,8 @@ class Benchmark:
         show("Supervision: seconds of training", runs, "training")
         shares = [(run.cpu_seconds[-1] - run.cpu_seconds[0]) / run.training for run in runs["supervised, on S3"]]
         print(f"  the supervisor used {median(shares):.1%} of a core")
+        lost = [run.lost_to_checkpoints for run in runs["supervised, on S3"]]
+        print(f"  steps beside checkpoints lost {median(lost):.1%} of the time ({min(lost):.1%} to {max(lost):.1%})")
 
     def warm(self):
         """As `serve` and `worker` run jobs: with a spare process that has done its imports."""

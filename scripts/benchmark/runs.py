@@ -7,6 +7,8 @@ import tempfile
 import threading
 import time
 from contextlib import suppress
+from itertools import pairwise
+from statistics import mean
 
 import psutil
 
@@ -61,6 +63,14 @@ class Run:
         """Without the first three, which warm up."""
         times = self.times("progress")[2:]
         return (times[-1] - times[0]) / (len(times) - 1)
+
+    @property
+    def lost_to_checkpoints(self):
+        """The share of the time by which equal steps ran longer in the two seconds before a checkpoint was stored.
+        Unlike a comparison of two runs, this holds while the machine's speed drifts."""
+        steps, stored = list(pairwise(self.times("progress"))), self.times("checkpoint")
+        calm = [end - start for start, end in steps if not any(start < at < end + 2 for at in stored)]
+        return 1 - mean(calm) / mean(end - start for start, end in steps)
 
     @property
     def gigabytes(self):
