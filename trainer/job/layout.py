@@ -81,6 +81,9 @@ class Control:
         """An outcome that was reached after the highest attempt, without a new one."""
         return self._read(verdict_name(self.number, outcome))
 
+    def has_verdict(self, outcome: str) -> bool:
+        return verdict_name(self.number, outcome) in self.keys
+
     def outcome(self, claim: Claim | None) -> Ending | None:
         """How the job stands, unless an attempt is or may be running. `claim` is the highest."""
         return (
