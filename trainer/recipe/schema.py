@@ -48,6 +48,8 @@ EventType = Literal[
     "job.refused",
 ]
 Auto = Literal["auto"]
+Controls = Text | Annotated[list[Text], Field(min_length=1, max_length=8)]
+Frames = Annotated[int, Field(ge=1, le=1001)]
 Role = Literal[
     "system",
     "prompt",
@@ -82,6 +84,8 @@ class Model(Section):
     """Images: likewise the first text encoder, such as Flux's `clip_l`."""
     text_encoder_2: Text | None = None
     """Images: likewise the second, such as Flux's `t5xxl`."""
+    assistant_adapter: Added[Text | None] = None
+    """A LoRA that is applied while a distilled model trains, and is left out of the samples and the result."""
 
 
 class Subset(Section):
@@ -94,6 +98,7 @@ class Subset(Section):
     regularisation: bool = False
     columns: Added[dict[Role, Text]] = {}
     captions: Added[Input[Text | None]] = None
+    control: Added[Input[Controls | None]] = None
 
 
 class Data(Section):
@@ -105,6 +110,12 @@ class Data(Section):
     """Caption for images that have none of their own."""
     captions: Added[Input[Text | None]] = None
     """A table of images and captions that lies outside `source`, or kohya's `in_json`. Only its images train."""
+    autocaption: Added[Text | None] = None
+    """A vision-language model that captions the images which have no caption of their own, once for the job."""
+    autocaption_prompt: Added[Text] = "Describe this image in one sentence."
+    """What that model is asked."""
+    control: Added[Input[Controls | None]] = None
+    """Editing: a source, or a list of them, of the images to be edited, named as those of `source` are."""
     subfolders: Added[bool] = True
     """Images: `false` reads as kohya does: no folder inside one of images, and none beside the `10_name` folders."""
     repeats: Repeats | None = None
@@ -127,6 +138,10 @@ class Data(Section):
     """The shortest and longest side. Default: any, up to an aspect of 4."""
     upscale: bool = True
     """`false` leaves a small image at its own size."""
+    fps: Added[Annotated[float, Field(ge=1, le=120)] | None] = None
+    """Video: the frames that are taken from each second of a clip. Default: the model's rate."""
+    frames: Added[Frames | Annotated[list[Frames], Field(min_length=1, max_length=16)] | None] = None
+    """Video: the length that is trained, or a list of them. A clip gets the longest that it fills."""
     flip: bool = False
     """Mirror each image half of the time."""
     trigger_word: Text | None = None
@@ -193,7 +208,12 @@ class Data(Section):
     def all_subsets(self) -> list[Subset]:
         subsets = [
             Subset(
-                source=self.source, repeats=self.repeats, caption=self.caption, masks=self.masks, captions=self.captions
+                source=self.source,
+                repeats=self.repeats,
+                caption=self.caption,
+                masks=self.masks,
+                captions=self.captions,
+                control=self.control,
             )
         ]
         if self.regularisation:
@@ -204,6 +224,10 @@ class Data(Section):
 class Lora(Section):
     usual_kind = Kind.FROZEN
 
+    method: Added[Literal["lora", "lokr", "loha"]] = "lora"
+    """LoRA, or LyCORIS' Kronecker (LoKr) or Hadamard (LoHa) product."""
+    factor: Added[Count | None] = None
+    """LoKr: the greatest side of the smaller matrix. Default: the most even split."""
     rank: Rank = 16
     """Rank of each adapter pair."""
     alpha: Positive | None = None
@@ -225,7 +249,9 @@ class Lora(Section):
     new_tokens: Added[Annotated[list[Text], Field(max_length=10_000)]] = []
     """Text: tokens to add. Their embeddings are trained, and the tokenizer is delivered with the adapter."""
     init_from: Input[Text | None] = None
-    """A PEFT, diffusers or kohya adapter of the same rank to start from."""
+    """A PEFT, diffusers or kohya adapter to start from. It decides the rank and the layers that are not given."""
+    save_precision: Added[Literal["fp32", "fp16", "bf16"]] = "fp32"
+    """Of the delivered files, which are half as large in fp16 or bf16. Checkpoints stay in fp32."""
 
     @field_validator("targets", mode="before")
     @classmethod
@@ -469,6 +495,10 @@ class Samples(Section):
     """Images: guidance scale. Default: by family."""
     size: tuple[Pixels, Pixels] | None = None
     """Images: width and height. Default: a square of the training resolution."""
+    control: Added[Input[Controls | None]] = None
+    """Editing, and video from an image: the images that every prompt is given. Default: those of the first sample."""
+    frames: Added[Frames | None] = None
+    """Video: the length of a sample. Default: the longest that is trained."""
 
 
 class Recipe(Section):
