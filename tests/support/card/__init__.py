@@ -12,6 +12,12 @@ import os
 import sys
 
 CONTEXT_BYTES = 10**9  # what a real card loses to the driver, the CUDA context and the libraries' workspaces
+installed = []
+
+
+def the_card():
+    (card,) = installed
+    return card
 
 
 def install(gib=24, hollow=False):
@@ -23,7 +29,8 @@ def install(gib=24, hollow=False):
     load_hooks()
     from tests.support.card.device import Card
 
-    return Card(gib, hollow)
+    installed.append(Card(gib, hollow))
+    return the_card()
 
 
 def install_in_script():

@@ -7,7 +7,7 @@ from types import SimpleNamespace
 import torch
 import torch._dynamo  # it must have seen a machine without CUDA
 
-from tests.support.card import CONTEXT_BYTES, hollow, kernels, streams
+from tests.support.card import CONTEXT_BYTES, hollow, kernels, streams, the_card  # noqa: F401
 from tests.support.card.counts import counts
 from tests.support.card.memory import card_memory, load_hooks
 
@@ -15,14 +15,6 @@ with suppress(ModuleNotFoundError):  # an extra, which must have seen the same
     import bitsandbytes  # noqa: F401
 
 NAME = "Stand-in"
-
-
-_installed = []
-
-
-def the_card():
-    (card,) = _installed
-    return card
 
 
 class Card:
@@ -40,7 +32,6 @@ class Card:
         torch.Tensor.record_stream = streams.record_stream
         torch.UntypedStorage.resize_ = _resize_storage
         torch.autograd.set_multithreading_enabled(False)
-        _installed.append(self)
 
     def resize(self, gib):
         self.total = int(gib * 2**30)

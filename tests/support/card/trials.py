@@ -6,7 +6,7 @@ from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from unittest import mock
 
-from tests.support.card.device import the_card
+from tests.support.card import the_card
 from tests.support.card.models import write_hollow
 from tests.support.local import Training, Workbench
 from tests.support.models import write_photos, write_rows
@@ -45,7 +45,7 @@ def full_size_recipe(model, folder, recipe=None):
 
 def measure(recipe, gib):
     """Encodes, loads, takes two steps, validates and samples. Returns the peak of each phase, and the layout."""
-    return in_a_fork(_measure, recipe, gib)
+    return in_a_fork(measure_here, recipe, gib)
 
 
 def shortened(recipe):
@@ -57,7 +57,7 @@ def shortened(recipe):
     return changes
 
 
-def _measure(recipe, gib):
+def measure_here(recipe, gib):
     card = the_card()
     card.resize(gib)
     card.take_peak()
