@@ -4,7 +4,7 @@
     python -m scripts.fit flux.yaml --card 12 --set train.quantize=4bit    one case
 
 Each case is described on stderr as it ends. stdout gets the table of docs/gpu.md, or a JSON list. It needs g++, and
-neither a GPU nor a network. To add a model, add an entry to MODELS in tests/support/card/models.py.
+neither a GPU nor a network. To add a model, add a file to tests/support/card/families/.
 """
 
 import argparse
@@ -42,10 +42,11 @@ def read_changes(settings):
 
 def known_recipes():
     """By name, each recipe and its model. The card must be installed first."""
-    from tests.support.card.models import MODELS
+    from tests.support.card.models import all_models
 
-    by_hub_name = {model.hub_name: model for model in MODELS.values()}
-    recipes = {f"two-field:{name}": ({}, model) for name, model in MODELS.items()}
+    models = all_models()
+    by_hub_name = {model.hub_name: model for model in models.values()}
+    recipes = {f"two-field:{name}": ({}, model) for name, model in models.items()}
     for path in sorted(PACKAGED.glob("*.yaml")):
         recipe = read_yaml(path)
         recipes[path.name] = recipe, by_hub_name[recipe["model"]["name"]]

@@ -10,7 +10,9 @@ from hypothesis import settings
 from tests.support import models, plants, tiers
 from tests.support.jobs import Fleet
 from tests.support.servers import AWS, BUCKET, Proxy, s3_server
+from tests.support.tiny import EVERY_FAMILY, further_families, tiny_models
 from trainer.files import sha256_file
+from trainer.recipe.documents import apply_overrides
 
 for name in [name for name in os.environ if name.startswith(("AWS_", "TRAIN_LORA_", "RUNPOD_"))]:
     del os.environ[name]
@@ -71,7 +73,8 @@ def llama(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def image_model(tmp_path_factory):
-    return functools.cache(lambda name: models.IMAGE_MODELS[name](tmp_path_factory.mktemp(name)))
+    writers = models.IMAGE_MODELS | {name: tiny.write for name, tiny in tiny_models().items()}
+    return functools.cache(lambda name: writers[name](tmp_path_factory.mktemp(name)))
 
 
 @pytest.fixture(scope="session")
@@ -95,13 +98,15 @@ def any_job(request):
 
 
 @pytest.fixture
-def job_on(image_job, image_model):
-    return lambda name: (
-        image_job | {"model": {"name": str(image_model(name))}, "data": image_job["data"] | {"resolution": 32}}
-    )
+def job_on(image_job, image_model, tmp_path):
+    def job(name):
+        recipe = image_job | {"model": {"name": str(image_model(name))}, "data": image_job["data"] | {"resolution": 32}}
+        return apply_overrides(recipe, tiny_models()[name].settings(tmp_path)) if name in tiny_models() else recipe
+
+    return job
 
 
-@pytest.fixture(params=["causal_lm", *models.IMAGE_MODELS])
+@pytest.fixture(params=["causal_lm", *models.IMAGE_MODELS, *(further_families() if EVERY_FAMILY else [])])
 def family_job(request, job_on, text_job):
     return text_job if request.param == "causal_lm" else job_on(request.param)
 

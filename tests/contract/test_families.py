@@ -23,6 +23,7 @@ def test_a_resume_from_any_step_ends_bit_identical(bench, family_job):
 def test_saving_validating_and_sampling_change_nothing(bench, family_job):
     family_job["data"]["validation"] = family_job["data"]["source"]
     samples = {"prompts": ["a dog"], "every_steps": 5, "max_new_tokens": 3, "inference_steps": 2}
+    samples |= family_job.get("samples", {})
     watched = bench.train(family_job, {"train.validation_steps": 4, "samples": samples})
     unwatched = bench.train(family_job, {"checkpoint.every_steps": None, "data.validation": None})
     assert [message["step"] for message in watched.of("sample")] == [0, 5, 10, 12]
@@ -47,7 +48,8 @@ def test_the_seed_and_dropout_matter(bench, family_job, change):
 
 def test_the_adapter_stays_fp32_on_a_half_precision_base(bench, family_job):
     family_job["train"] |= {"precision": "bf16", "steps": 4}
-    family_job["samples"] = {"prompts": ["a"], "every_steps": 3, "max_new_tokens": 2, "inference_steps": 1}
+    samples = {"prompts": ["a"], "every_steps": 3, "max_new_tokens": 2, "inference_steps": 1}
+    family_job["samples"] = samples | family_job.get("samples", {})
     unbroken = bench.train(family_job)
     resumed = bench.train(family_job, checkpoint=unbroken.checkpoints[2])
     assert {tensor.dtype for tensor in resumed.tensors.values()} == {torch.float32}

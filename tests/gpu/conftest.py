@@ -12,9 +12,12 @@ from tests.support.card.processes import VARIABLE
 from tests.support.card.relay import Relay
 from tests.support.jobs import Fleet
 from tests.support.models import IMAGE_MODELS
+from tests.support.tiny import EVERY_FAMILY, further_families
 
 os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")  # as `tune_process` does in a worker
 IS_STAND_IN = VARIABLE in os.environ
+IS_REAL = torch.cuda.is_available() and not IS_STAND_IN
+FURTHER = further_families() if IS_REAL or EVERY_FAMILY else []
 
 
 def pytest_configure(config):
@@ -50,7 +53,7 @@ def stand_in():
     card.resize(float(os.environ[VARIABLE]))
 
 
-@pytest.fixture(params=["causal_lm", *(name for name in IMAGE_MODELS if name != "sd_v")])
+@pytest.fixture(params=["causal_lm", *(name for name in IMAGE_MODELS if name != "sd_v"), *FURTHER])
 def family_job(request, job_on, text_job):
     """One model of each family."""
     return text_job if request.param == "causal_lm" else job_on(request.param)

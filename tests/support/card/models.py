@@ -14,6 +14,7 @@ import torch
 import transformers
 
 from tests.support import models as tiny
+from tests.support.gathering import gathered
 from tests.support.vision_models import vision_model
 
 SHARD_BYTES = 5 * 10**9
@@ -26,6 +27,9 @@ class Model(NamedTuple):
     write_tiny: Callable  # writes a folder of the same kind
     components: dict[str, Callable]  # by subfolder, what builds the network; a language model has only ""
     dtype: torch.dtype = torch.bfloat16  # in the files
+    # Given a folder and the recipe, which has photos of 1024 pixels already, it writes any other data that is needed,
+    # and returns the changes to the recipe by dotted name.
+    settings: Callable = lambda folder, recipe: {}
 
     @property
     def is_language_model(self):
@@ -202,6 +206,10 @@ MODELS = {
         },
     ),
 }
+
+
+def all_models():
+    return MODELS | gathered("tests.support.card.families", "MODELS")
 
 
 def write_hollow(model, folder):

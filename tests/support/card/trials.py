@@ -40,7 +40,8 @@ def full_size_recipe(model, folder, recipe=None):
         changes["data.source"] = str(_photos(folder / "photos"))
         if isinstance(data.get("resolution"), list):  # or two steps might miss the largest
             changes["data.resolution"] = max(data["resolution"])
-    return apply_overrides(recipe, changes)
+    recipe = apply_overrides(recipe, changes)
+    return apply_overrides(recipe, model.settings(folder, recipe))
 
 
 def measure(recipe, gib):
