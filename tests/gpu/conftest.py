@@ -44,7 +44,7 @@ def stand_in():
     """The `Card`, with its counts at zero. The test may resize it."""
     if not IS_STAND_IN:
         pytest.skip("needs what only the stand-in card counts or limits")
-    from tests.support.card.device import the_card
+    from tests.support.card import the_card
 
     card = the_card()
     card.counts.reset()
