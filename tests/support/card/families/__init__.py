@@ -1,1 +1,1 @@
-"""Full-size models of further families. Each file here has a dictionary `MODELS`, as tests/support/card/models.py has."""
+"""Full-size models of further families. Each file here has a dictionary `MODELS`, like that of ../models.py."""
