@@ -88,6 +88,8 @@ class Family(ABC):
     shard_size: ClassVar[int]  # encoded samples per cache file
     cut_warning: ClassVar[str]
     libraries: ClassVar[tuple[str, ...]] = ()  # slow imports, made while the weights download
+    # How many of the loaded models are main ones, which take `lora.targets` and are quantised, offloaded and compiled.
+    main_models: ClassVar[int] = 1
 
     def __post_init__(self) -> None:
         self.placement = Placement(self.device)
@@ -111,6 +113,10 @@ class Family(ABC):
 
     @abstractmethod
     def export(self, adapter: Adapter, origin: Provenance, folder: Path) -> list[Path]: ...
+
+    def verify(self, adapter: Adapter, path: Path) -> None:
+        """Raise a `JobError` unless this file of the export reads back as what it should hold of the adapter."""
+        adapter.verify(path, self.kohya_names(adapter.paths))
 
     def loss(self, slots: Sequence[Slot]) -> Loss:
         return self.objective.loss(self, slots)
