@@ -4,6 +4,7 @@ import argparse
 import json
 import statistics
 import tempfile
+from concurrent.futures import ThreadPoolExecutor
 from datetime import datetime
 from itertools import pairwise
 from pathlib import Path
@@ -83,6 +84,27 @@ def shard(folder, device):
         torch.testing.assert_close(*adapters, rtol=0, atol=2e-4)
 
 
+def bits(folder, device):
+    """At real widths, where other kernels run than for tiny models, a killed job still ends on the same bits."""
+    kill = [plants.pace(0.2), plants.at_step(6, plants.once(plants.die))]
+
+    def compare(case):
+        name, recipe, is_compiled = case
+        changes = {"train.processes": 1, "train.learning_rate": 1e-4, "lora.rank": 16, "train.compile": is_compiled}
+        hashes = []
+        for plant in (None, kill):
+            with fleet(folder, recipe) as jobs:
+                run = jobs.run(changes, plant=plant)
+            assert ("worker_killed" in warnings(run)) == bool(plant)
+            hashes.append(last(run)["artifacts"][0]["sha256"])
+        print(f"{name}{', compiled' * is_compiled}: {'the same' if len(set(hashes)) == 1 else 'OTHER'} bits")
+        return len(set(hashes)) == 1
+
+    recipes = wide_jobs(folder) if device == "cuda" else small_jobs(folder, device)
+    with ThreadPoolExecutor(4) as pool:
+        assert all(list(pool.map(compare, [(*job, flag) for job in recipes.items() for flag in (False, True)])))
+
+
 def timing(folder, device):
     """What `train.deterministic` costs."""
     changes = {"train.steps": WARM_UP_STEPS + TIMED_STEPS, "train.processes": 1, "train.learning_rate": 1e-4}
@@ -101,7 +123,7 @@ def timing(folder, device):
         )
 
 
-TRIALS = {"gate": gate, "shard": shard, "timing": timing}
+TRIALS = {"gate": gate, "bits": bits, "shard": shard, "timing": timing}
 
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("trial", choices=TRIALS)

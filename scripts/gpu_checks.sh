@@ -1,14 +1,14 @@
 #!/usr/bin/env bash
 # Every check that needs an NVIDIA GPU, on generated models and with no network. Each part is ended after 9.5 minutes.
 #
-#   scripts/gpu_checks.sh [PART...]       gate, tests, resume, shard, timing; all of them by default
+#   scripts/gpu_checks.sh [PART...]       gate, tests, resume, bits, shard, timing; all of them by default
 #   scripts/gpu_checks.sh wheels DIR      where there is a network: downloads what a stock GPU image lacks
 #   scripts/gpu_checks.sh ROWS.jsonl ...  all parts, then scripts.benchmark with these arguments
 #
 # WHEELS=DIR installs those wheels in a temporary folder first. REHEARSE=1 runs without a GPU, at small sizes.
 set -euo pipefail
 cd "$(dirname "$0")/.."
-parts=(gate tests resume shard timing)
+parts=(gate tests resume bits shard timing)
 benchmark=()
 
 if [ "${1:-}" = wheels ]; then

@@ -11,6 +11,8 @@ import sys
 import tempfile
 import threading
 import time
+from contextlib import ExitStack
+from functools import partial
 from pathlib import Path
 from statistics import median
 
@@ -46,6 +48,10 @@ class Benchmark:
         (folder := self._folder / str(next(self._count))).mkdir()
         return folder
 
+    def store(self, name=None):
+        root = self._folder / "stores" if self.options.no_s3 else f"s3://{BUCKET}"
+        return f"{root}/{name or self.fresh().name}"
+
     def recipe(self, model, data, lora=(), **train):
         settings = {"model": {"name": str(model)}, "data": data, "lora": {"rank": RANK, **dict(lora)}}
         settings["train"] = {"learning_rate": 1e-4, "precision": PRECISION, "processes": 1} | train
@@ -58,9 +64,8 @@ class Benchmark:
         return self.recipe(self._language_model, {"source": str(source)}, epochs=1, batch_size=4)
 
     def ours(self, recipe, *flags, job=None, **options):
-        """At its default settings, on S3, with empty scratch space."""
-        store = f"s3://{BUCKET}/{job or self.fresh().name}"
-        line = [sys.executable, "-m", "trainer", recipe, "--json", "--store", store]
+        """At its default settings, with empty scratch space."""
+        line = [sys.executable, "-m", "trainer", recipe, "--json", "--store", self.store(job)]
         return Run([*line, *flags], {"TRAIN_LORA_WORKDIR": str(self.fresh())}, **options)
 
     def peer(self, script, *arguments, python=sys.executable, **options):
@@ -73,17 +78,24 @@ class Benchmark:
         rounds = [{name: start() for name, start in starters.items()} for _ in range(self.options.rounds)]
         return {name: [turn[name] for turn in rounds] for name in starters}
 
+    def our_starters(self, recipe, variants=True):
+        starters = {"train-lora": partial(self.ours, recipe)}
+        for setting in self.options.variants if variants else ():
+            starters[f"  {setting}"] = partial(self.ours, recipe, "--set", setting)
+        return starters
+
     def text(self):
         recipe = self.text_recipe(480 if GPU else 48)
-        starters = {"train-lora": lambda: self.ours(recipe)}
-        if GPU:
-            starters["train-lora, not deterministic"] = lambda: self.ours(recipe, "--set", "train.deterministic=false")
+        starters = self.our_starters(recipe)
         starters |= {name: lambda name=name: self.text_peer(name, recipe) for name in self.options.text_peers}
         runs = self.in_turns(starters)
         show("Text: seconds for one pass", runs, "training")
         show("Text: seconds from launch to the first step", runs, "ready")
         show("  and to its end", runs, "first_step")
+        show("Text: seconds a step", runs, "per_step")
         show("Text: peak GB of host memory", runs, "gigabytes")
+        if GPU:
+            show("Text: peak GB of GPU memory", runs, "card_gigabytes")
 
     def images(self):
         for name in ["sdxl"] if GPU else subjects.IMAGE_MODELS:
@@ -95,9 +107,11 @@ class Benchmark:
                 data = {"source": str(photos), "caption": "sks dog", "resolution": side}
                 recipe = self.recipe(model, data, {"targets": targets}, steps=self.options.image_steps, batch_size=2)
                 if peers := self.image_peers(layers, recipe, model, photos, side):
-                    runs = self.in_turns({"train-lora": lambda recipe=recipe: self.ours(recipe), **peers})
+                    runs = self.in_turns(self.our_starters(recipe, variants=layers == "transformer") | peers)
                     show(f"Images, {name} model, {layers} layers: seconds a step", runs, "per_step")
                     show("  and to the end of the first step", runs, "first_step")
+                    if GPU:
+                        show("  peak GB of GPU memory", runs, "card_gigabytes")
 
     def image_peers(self, layers, recipe, model, photos, side):
         options, peers = self.options, {}
@@ -157,7 +171,7 @@ class Benchmark:
             if name == "checkpoint" and attempt == 2:
                 stop.set()
 
-        changes = [f"store=s3://{BUCKET}/{self.fresh().name}"]
+        changes = [f"store={self.store()}"]
         run_job(recipe, overrides=changes, stop=stop, on_event=on_event, launcher=launcher)
         return firsts
 
@@ -196,6 +210,8 @@ PARTS = ["text", "images", "supervision", "warm", "faults"]
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("rows", type=Path, help="GSM8K's training rows")
 parser.add_argument("parts", nargs="*", default=PARTS, help=", ".join(PARTS))
+parser.add_argument("--variants", nargs="*", default=[], help="further runs of ours, such as train.compile=true")
+parser.add_argument("--no-s3", action="store_true", help="store in a folder, where there is no MinIO")
 parser.add_argument("--rounds", type=int, default=3)
 parser.add_argument("--image-steps", type=int, default=23)
 parser.add_argument("--text-peers", nargs="*", default=["trainer", "trl", "trl-padding-free"])
@@ -205,8 +221,10 @@ for checkout in ("kohya", "diffusers"):
         f"--{checkout}-python", default=sys.executable, help="the interpreter that has its requirements"
     )
 arguments = parser.parse_args()
-with tempfile.TemporaryDirectory() as scratch, s3_server(f"{scratch}/s3") as url:
-    os.environ |= AWS | {"AWS_ENDPOINT_URL": url, "TRAIN_LORA_WORKDIR": f"{scratch}/work"}
+with tempfile.TemporaryDirectory() as scratch, ExitStack() as servers:
+    if not arguments.no_s3:
+        os.environ |= AWS | {"AWS_ENDPOINT_URL": servers.enter_context(s3_server(f"{scratch}/s3"))}
+    os.environ["TRAIN_LORA_WORKDIR"] = f"{scratch}/work"
     benchmark = Benchmark(arguments, Path(scratch))
     os.environ |= {"HF_HUB_OFFLINE": "1", "HF_HUB_DISABLE_TELEMETRY": "1"}
     for part in arguments.parts:

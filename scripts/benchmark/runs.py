@@ -11,11 +11,13 @@ from itertools import pairwise
 from statistics import mean
 
 import psutil
+import torch
 
 
 class Run:
     def __init__(self, command, environment=(), kill_after=None):
         self.events, self._peaks, self.cpu_seconds = [], {}, []
+        self.card_gigabytes, self._card_before = 0.0, _card_gigabytes()
         began = time.monotonic()
         with tempfile.TemporaryFile() as log:
             self._process = psutil.Popen(
@@ -78,6 +80,7 @@ class Run:
         return sum(self._peaks.values()) / 1e6
 
     def _look(self):
+        self.card_gigabytes = max(self.card_gigabytes, _card_gigabytes() - self._card_before)
         with suppress(psutil.Error, OSError, StopIteration):
             self.cpu_seconds.append(sum(self._process.cpu_times()[:2]))
             for process in (self._process, *self._process.children()):
@@ -88,3 +91,8 @@ class Run:
         for process in (*self._process.children(recursive=True), self._process):
             with suppress(psutil.Error):
                 process.kill()
+
+
+def _card_gigabytes():
+    """What the driver has handed out, so with the context and whatever torch holds in reserve."""
+    return torch.cuda.device_memory_used() / 1e9 if torch.cuda.is_available() else 0.0

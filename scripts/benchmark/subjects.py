@@ -26,7 +26,9 @@ def image_model(name, folder):
 
     torch.manual_seed(0)
     if name == "sdxl":
-        parts, tokenizers = full_size.models_of("sdxl"), [models.clip_tokenizer()] * 2
+        with torch.device("cuda"):  # drawing the weights takes a minute on a CPU
+            parts = full_size.models_of("sdxl")
+        tokenizers = [models.clip_tokenizer()] * 2
         encoders = (parts["text_encoder"], parts["text_encoder_2"])
         pipeline = StableDiffusionXLPipeline(
             _vae((128, 256, 512, 512)),
@@ -37,6 +39,8 @@ def image_model(name, folder):
             add_watermarker=False,
         )
         pipeline.to(dtype=torch.bfloat16).save_pretrained(folder)
+        pipeline.to("meta")
+        torch.cuda.empty_cache()
         return 1024
     channels, vae_channels, width, side = IMAGE_MODELS[name]
     unet = UNet2DConditionModel(side // 8, block_out_channels=channels, cross_attention_dim=width)
@@ -50,6 +54,9 @@ def billion_parameter_model(folder):
     """Llama 3.2 1B's shape. Its tokenizer reads single characters, so that nothing is downloaded."""
     sizes = {"hidden_size": 2048, "intermediate_size": 8192, "num_hidden_layers": 16, "num_attention_heads": 32}
     config = LlamaConfig(vocab_size=128256, num_key_value_heads=8, tie_word_embeddings=True, **sizes)
-    AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).save_pretrained(folder)
+    with torch.device("cuda"):
+        model = AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
+    model.cpu().save_pretrained(folder)
+    torch.cuda.empty_cache()
     models.text_tokenizer().save_pretrained(folder)
     return folder
