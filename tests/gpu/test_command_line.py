@@ -16,7 +16,7 @@ from trainer.host.nvml import device_environments, read_card
 
 def test_a_killed_job_resumes_on_another_machine_to_the_same_files(on_gpu, gpu, family_job):
     brevity = {"inference_steps": 1} if "resolution" in family_job["data"] else {"max_new_tokens": 2}
-    family_job["samples"] = {"prompts": ["a"], **brevity}
+    family_job["samples"] = family_job.get("samples", {}) | {"prompts": ["a"], **brevity}
     family_job["data"]["validation"] = 0.2
     family_job["train"] |= {"steps": 3, "precision": "bf16", "processes": 1}
     jobs, unbroken = on_gpu(family_job), gpu.train(family_job)
