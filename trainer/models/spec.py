@@ -5,6 +5,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any, ClassVar, Literal, NamedTuple, Protocol
 
+from trainer.datasets.findings import Findings
 from trainer.datasets.frozen import Dataset
 from trainer.datasets.kind import DataKind
 from trainer.recipe.schema import Data, Recipe
@@ -33,6 +34,7 @@ class Workload(NamedTuple):
     unfused_heads: int = 0  # of attention that holds its whole matrix of scores
     has_unfused_activation: bool = False
     features: int = 0  # the values that a vision tower makes of its images, which are cached
+    frames: int = 1  # of a clip, each of `pixels`
 
 
 class Part(NamedTuple):
@@ -57,6 +59,7 @@ class FamilySpec(ABC):
     # A part of a tensor name that marks a single-file checkpoint, and the hub repository with its configurations.
     single_file_signs: ClassVar[Mapping[str, str]] = {}
     tokenizer_folder: ClassVar[str] = ""  # of the tokenizer that `count_tokens` takes
+    reads_text: ClassVar[bool] = True  # an unconditional model has no tokenizer, and no use for captions
     # What an RMS norm keeps of each value for the backward pass: transformers' keeps a copy in fp32.
     bytes_kept_by_norms: ClassVar[int] = 4
 
@@ -79,6 +82,10 @@ class FamilySpec(ABC):
     def is_default_target(self, path: str, convolutions: bool) -> bool:
         """Whether `lora.targets: auto` takes a layer. Its path is its model's name, a dot, and its path within."""
 
+    def data_warnings(self, findings: Findings) -> list[str]:
+        """What is worth saying of this data, for this family."""
+        return findings.warnings
+
     def is_loaded(self, tensor: str) -> bool:
         """Whether a tensor in the main model's files is held while it trains."""
         return True
@@ -96,7 +103,7 @@ class FamilySpec(ABC):
         return len(json.dumps(sample, ensure_ascii=False).encode(errors="replace"))
 
     def parts(self, recipe: Recipe) -> list[Part]:
-        """The main one first."""
+        """The main ones first: several may have that role, as Wan 2.2's experts do."""
         return [Part(name, stem) for name, stem in self.adapted_models(recipe).items()]
 
     def positions(self, layer: str, workload: Workload) -> float:
