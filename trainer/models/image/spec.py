@@ -25,6 +25,7 @@ IMAGE_SETTINGS = frozenset(
     }
 )
 FLOW_SETTINGS = IMAGE_SETTINGS | {"train.timestep_sampling", "train.flow_shift"}
+CONTROL_SETTINGS = frozenset({"data.control", "samples.control"})
 TEXT_TOKENS = 512  # the most beside the patches of an image, in a transformer
 PIXELS_IN_A_PATCH = 16 * 16
 
@@ -40,6 +41,7 @@ class ImageSpec(FamilySpec):
     pipeline: ClassVar[str]  # diffusers' name for it
     components: ClassVar[Mapping[str, str]]  # the class of each, as `module:Class`; the denoiser comes first
     tunable: ClassVar[Mapping[str, str]] = {}  # the text encoders that may get the adapter, and kohya's prefix for each
+    control_counts: ClassVar[range] = range(1)  # how many control images a sample may have
     # For the memory plan: parts of the names of the denoiser's layers that see only the caption, and the beginnings
     # of those that see it with the image. All others see the image alone.
     caption_layers: ClassVar[tuple[str, ...]] = ("add_", "context", "txt_")
