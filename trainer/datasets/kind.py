@@ -5,11 +5,18 @@ from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import ClassVar
+from typing import ClassVar, NamedTuple
 
 from trainer.datasets.findings import Findings, Sample
 from trainer.datasets.frozen import Dataset
 from trainer.recipe.schema import Data, Role, Subset
+
+
+class Timing(NamedTuple):
+    """How a video model takes clips."""
+
+    fps: float
+    lengths: tuple[int, ...]  # in frames, the shortest first
 
 
 @dataclass(frozen=True)
@@ -25,6 +32,7 @@ class Source:
     columns: dict[Role, str] = field(default_factory=dict)  # the subset's own, else those of `data.columns`
     is_confined: bool = False  # it is a payload's or came from afar, so the files that it names must lie under `root`
     objective: str = "auto"  # as `train.objective` has it
+    video: Callable[[], Timing | None] = lambda: None  # None unless the model takes clips; asking may cost a request
 
 
 class DataKind(ABC):
@@ -33,8 +41,16 @@ class DataKind(ABC):
     name: ClassVar[str]  # for messages, as in "the data holds images"
     description: ClassVar[str]  # of its files, for a source that has none
 
+    def includes(self, other: "DataKind") -> bool:
+        """Whether a model that trains on this kind takes the other too."""
+        return other.name == self.name
+
     @abstractmethod
     def recognises(self, source: Source) -> bool: ...
+
+    def reader_of(self, source: Source) -> "DataKind":
+        """Itself, unless it must be told something about the job to read this source."""
+        return self
 
     @abstractmethod
     def read(self, source: Source, data: Data, dataset: Dataset, findings: Findings) -> Iterator[Sample]:

@@ -42,7 +42,7 @@ def examine_samples(recipe: Recipe, frozen: Frozen, inputs: LocalInputs, show: i
             survey = survey_rows(model, dataset, recipe.data, frozen.edition, show, ignore, recipe.lora.new_tokens)
             found = Examined({"tokens": survey["tokens"]}, survey["warnings"], survey["notes"])
             preview = survey["preview"]
-        else:
+        elif family.reads_text:
             found.fields["tokens"] = count_tokens(recipe, family, model, dataset)
     except JobError as error:
         if error.code in ("data_invalid", "recipe_invalid"):

@@ -107,8 +107,8 @@ def _encode_shard(
     """The index has an entry for each piece. A sample has remarks only if it is not simply one piece."""
     encoded, remarked, preview = list[Encoded](), dict[int, Remarks](), list[dict[str, Any]]()
     for number, sample in enumerate(batch):
-        if "media" in sample.content:
-            link.tick(warming=True)  # a row's images may take a thousand times as long as the rows before it
+        if sample.content.keys() & {"media", "clip"}:
+            link.tick(warming=True)  # it may take a thousand times as long as the rows or stills before it
         try:
             result = family.encode(sample, dataset)
         except BadSample as error:

@@ -1,0 +1,1 @@
+"""Video clips with captions, among which there may be stills."""
