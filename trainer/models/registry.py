@@ -34,7 +34,7 @@ _TOLERATED = ("data.caption", "data.resolution", "data.max_length")
 
 def detect_family(model: ModelFiles, data_kind: DataKind) -> FamilySpec:
     specs = list(reversed(FAMILIES.values()))
-    likely = [spec for spec in specs if spec.data_kind.name == data_kind.name]
+    likely = [spec for spec in specs if spec.data_kind.includes(data_kind)]
     # The likelier file is read first: each one that a hub model turns out not to have costs a request.
     files = dict.fromkeys(spec.config_file for spec in [*likely, *specs])
     config: dict[str, Any] = next(filter(None, map(model.read_json, files)), {})
@@ -49,14 +49,16 @@ def detect_family(model: ModelFiles, data_kind: DataKind) -> FamilySpec:
     raise JobError("model_invalid", f"{model.name} is a {_architecture(config)}. {supported}")
 
 
-def usual_config(tensor_names: Collection[str], shown: str) -> str:
-    """The hub repository that has the configurations and tokenizers which a single-file checkpoint lacks."""
+def usual_config(tensor_names: Collection[str], shown: str, edits: bool = False) -> str:
+    """The hub repository that has the configurations and tokenizers which a single-file checkpoint lacks.
+
+    An editing model's tensors may be those of a plain one, so `edits` says whether the job has control images.
+    """
     if any("lora_" in name for name in tensor_names):
         raise JobError("model_invalid", f"{shown} is an adapter, not a base model. It belongs in lora.init_from.")
     for spec in reversed(FAMILIES.values()):
-        for sign, repository in spec.single_file_signs.items():
-            if any(sign in name for name in tensor_names):
-                return repository
+        if (edits or not spec.needs_controls) and (repository := spec.usual_config(tensor_names)):
+            return repository
     raise JobError("model_invalid", f"{shown} is no image model that is known here. Give the model's folder.")
 
 

@@ -35,6 +35,7 @@ class Workload(NamedTuple):
     has_unfused_activation: bool = False
     features: int = 0  # the values that a vision tower makes of its images, which are cached
     frames: int = 1  # of a clip, each of `pixels`
+    control_pixels: int = 0  # of the images that the model is given beside it
 
 
 class Part(NamedTuple):
@@ -58,8 +59,10 @@ class FamilySpec(ABC):
     config_file: ClassVar[str]  # the file that `recognises` reads
     # A part of a tensor name that marks a single-file checkpoint, and the hub repository with its configurations.
     single_file_signs: ClassVar[Mapping[str, str]] = {}
+    needs_controls: ClassVar[bool] = False  # it only edits, so a single file is taken for it only with `data.control`
     tokenizer_folder: ClassVar[str] = ""  # of the tokenizer that `count_tokens` takes
     reads_text: ClassVar[bool] = True  # an unconditional model has no tokenizer, and no use for captions
+    joined_text_layers: ClassVar[int] = 1  # the text encoder's hidden states that make up a caption's embedding
     # What an RMS norm keeps of each value for the backward pass: transformers' keeps a copy in fp32.
     bytes_kept_by_norms: ClassVar[int] = 4
 
@@ -82,12 +85,24 @@ class FamilySpec(ABC):
     def is_default_target(self, path: str, convolutions: bool) -> bool:
         """Whether `lora.targets: auto` takes a layer. Its path is its model's name, a dot, and its path within."""
 
+    def usual_config(self, tensor_names: Collection[str]) -> str | None:
+        """The hub repository with the configurations of a single-file checkpoint, if that is of this family."""
+        signs = self.single_file_signs.items()
+        return next((repository for sign, repository in signs if any(sign in name for name in tensor_names)), None)
+
+    def is_distilled(self, model: ModelFiles, name: str) -> bool:
+        """Whether it was distilled to a few steps, which training undoes. `name` is that of its weights."""
+        return False
+
+    def check_data(self, recipe: Recipe, dataset: Dataset) -> None:  # noqa: B027
+        """Refuse data that is of its kind and that it cannot train on."""
+
     def data_warnings(self, findings: Findings) -> list[str]:
         """What is worth saying of this data, for this family."""
         return findings.warnings
 
     def is_loaded(self, tensor: str) -> bool:
-        """Whether a tensor in the main model's files is held while it trains."""
+        """Whether a tensor in the files of any part is held while that part is in use."""
         return True
 
     def count_tokens(self, tokenizer: Any, samples: Sequence[Mapping[str, Any]], data: Data) -> list[int]:
