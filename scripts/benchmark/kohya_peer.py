@@ -2,6 +2,7 @@
 
 import json
 import runpy
+import shutil
 import sys
 from pathlib import Path
 
@@ -20,6 +21,9 @@ vocabulary, merges = model / "kohya-vocab.json", model / "kohya-merges.txt"
 vocabulary.write_text(json.dumps(json.loads((model / "tokenizer/tokenizer.json").read_text())["model"]["vocab"]))
 merges.write_text("")
 strategy_base.TokenizeStrategy._load_tokenizer = lambda *_, **__: CLIPTokenizer(vocabulary, merges, model_max_length=77)
+if (model / "tokenizer_2").exists():  # SDXL's pipeline loads it, in the format of kohya's older transformers
+    shutil.copy(vocabulary, model / "tokenizer_2/vocab.json")
+    shutil.copy(merges, model / "tokenizer_2/merges.txt")
 
 del sys.argv[1:3]
 runpy.run_path(str(script), run_name="__main__")
