@@ -58,11 +58,15 @@ def test_the_public_interface_is_the_pinned_one():
     assert json.loads(json.dumps(public_interface())) == pinned
 
 
+def upload(folder, bucket):
+    for path in filter(Path.is_file, folder.rglob("*")):
+        bucket.put(path.relative_to(folder).as_posix(), path.read_bytes())
+
+
 def test_an_interrupted_job_of_format_1_resumes(s3):
     """It was killed after step 6 of 12. `unbroken.safetensors` is what the release that stored it trains."""
     bucket, folder = open_store(f"s3://{BUCKET}/format-1"), FIXTURES / "format-1"
-    for path in filter(Path.is_file, folder.rglob("*")):
-        bucket.put(path.relative_to(folder).as_posix(), path.read_bytes())
+    upload(folder, bucket)
     store = ["--store", bucket.uri("store")]
     assert json.loads(command("status", "kept", "--json", *store).stdout)["durable_step"] == 6
 
@@ -74,3 +78,19 @@ def test_an_interrupted_job_of_format_1_resumes(s3):
     torch.testing.assert_close(load_file("out/adapter_model.safetensors"), expected, atol=1e-4, rtol=0)
     assert command("report", "kept", "report.html", *store).returncode == 0
     assert command("delete", "kept", *store).returncode == 0
+
+
+def test_an_interrupted_job_of_edition_2_keeps_its_id_and_resumes(s3):
+    """A preference job without a `job_id`, on the model of format-1, killed after step 6 of 12."""
+    bucket, folder = open_store(f"s3://{BUCKET}/edition-2"), FIXTURES / "edition-2"
+    upload(folder, bucket)
+    upload(FIXTURES / "format-1/model", open_store(bucket.uri("model")))
+    (stored,) = (folder / "store/jobs").iterdir()
+
+    run = command(folder / "recipe.json", "--json", "--set", "output=out")
+    events = [json.loads(line) for line in run.stdout.splitlines()]
+    assert run.returncode == 0, events[-1]
+    (started,) = [event["data"] for event in events if event["type"] == "job.started"]
+    assert (started["job_id"], started["from_step"], started["labels"]) == (stored.name, 6, {"customer": "42"})
+    expected = load_file(folder / "unbroken.safetensors")
+    torch.testing.assert_close(load_file("out/adapter_model.safetensors"), expected, atol=1e-4, rtol=0)
