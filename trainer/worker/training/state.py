@@ -74,8 +74,10 @@ class State:
         """What the optimiser, the average and the best weights will take beyond what they take now."""
         settings = self._settings
         copies = bool(settings.ema_decay and not self.ema) + (self._keeps_best and not self.best)
-        each = COPY_BYTES * copies + (0 if self.optimizer.state else optimiser_bytes(settings))
-        return each * sum(parameter.numel() for parameter in self.parameters.values())
+        parameters = self.parameters.values()
+        never_updated = sum(parameter.numel() for parameter in parameters if not self.optimizer.state.get(parameter))
+        values = sum(parameter.numel() for parameter in parameters)
+        return COPY_BYTES * copies * values + optimiser_bytes(settings) * never_updated
 
     def update(self, rate: float) -> None:
         if self._last_snapshot:
