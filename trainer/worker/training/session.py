@@ -15,6 +15,7 @@ from trainer.adapters.adapter import Provenance
 from trainer.adapters.method import AdapterMethod
 from trainer.adapters.registry import choose_method
 from trainer.contracts.messages import Sampled, SnapshotWritten, Started, WorkerSpec
+from trainer.datasets.clips.video import save_sample
 from trainer.datasets.frozen import Dataset
 from trainer.datasets.order import derive_seed
 from trainer.errors import describe
@@ -140,7 +141,7 @@ class Session:
         files = self.family.export(adapter, origin, folder)
         for path in files:
             if path.suffix == ".safetensors":
-                adapter.verify(path, self.method.kohya_names)
+                self.family.verify(adapter, path)
         return files
 
     def _compute_reference(self, objective: Preference) -> Reference:
@@ -153,8 +154,12 @@ class Session:
         self._link.phase("load")
         return reference
 
+    @property
+    def _main_models(self) -> list[nn.Module]:
+        return list(self.method.models.values())[: self.family.main_models]
+
     def _place(self, model: nn.Module) -> None:
-        if model is next(iter(self.method.models.values())):
+        if model in self._main_models:
             self._memory.place_main(model, self._parallel.place)
         else:
             self._parallel.place(model)
@@ -191,7 +196,7 @@ class Session:
                 if isinstance(made, str):
                     self._link.send(Sampled(step, prompt, text=made))
                 else:
-                    made.save(path := self._out / f"{step:09d}-{index}.png")
+                    path = save_sample(made, self._out / f"{step:09d}-{index}")
                     self._link.send(Sampled(step, prompt, path=str(path)))
             except Exception as error:
                 self._link.warn("sample_failed", f"Sample {index + 1} at step {step} failed: {describe(error)}")
