@@ -66,6 +66,14 @@ class Placement:
         return work()
 
 
+class Shelf:
+    """Every model that a family reads from its files comes through here. The worker's may have kept it from a job."""
+
+    def take(self, name: str, read: Callable[[], T]) -> T:
+        """`read` depends on the model's files, the precision and the edition alone, and leaves it on the host."""
+        return read()
+
+
 @dataclass
 class Family(ABC):
     """One job's base model in the worker: it encodes samples, loads, predicts, generates and exports."""
@@ -83,6 +91,7 @@ class Family(ABC):
     dataset: Dataset | None = None  # the job's own
     new_tokens: Sequence[str] = ()
     placement: Placement = field(init=False)
+    shelf: Shelf = field(init=False, default_factory=Shelf)
 
     spec: ClassVar[FamilySpec]
     shard_size: ClassVar[int]  # encoded samples per cache file

@@ -12,6 +12,7 @@ from torch import Tensor
 from trainer.errors import JobError
 from trainer.objectives.base import Loss, Objective, Slot, to_device
 from trainer.recipe.schema import Train
+from trainer.sources.component_files import folder_of
 
 Predict = Callable[[Tensor, Tensor], Tensor]  # from one noisy latent and its time
 
@@ -84,7 +85,7 @@ class NoisePrediction(Denoising):
         changes = {"prediction_type": settings.prediction, "rescale_betas_zero_snr": settings.zero_terminal_snr}
         given = {name: value for name, value in changes.items() if value is not None}
         self._scheduler = DDIMScheduler.from_pretrained(
-            model_folder / "scheduler", clip_sample=False, timestep_spacing="trailing", **given
+            folder_of(model_folder, "scheduler"), clip_sample=False, timestep_spacing="trailing", **given
         )
         self.prediction = self._scheduler.config.prediction_type
         if self.prediction not in ("epsilon", "v_prediction"):
@@ -133,8 +134,8 @@ class FlowMatching(Denoising):
         time = first + (last - first) * _shifted(share, self.settings.flow_shift or self._native_shift(clean))
         return NoisedSample(torch.lerp(clean, noise, time), time, noise - clean, torch.ones(()))
 
-    def sample(self, predict: Predict, latent: Tensor, steps: int) -> Tensor:
-        times = _shifted(torch.linspace(1, 0, steps + 1), self._native_shift(latent))
+    def sample(self, predict: Predict, latent: Tensor, steps: int, shift: float | None = None) -> Tensor:
+        times = _shifted(torch.linspace(1, 0, steps + 1), shift or self._native_shift(latent))
         for time, change in zip(times, times.diff(), strict=False):
             latent = latent + change * predict(latent, time)
         return latent
@@ -143,7 +144,7 @@ class FlowMatching(Denoising):
         """The one that the model's own sampler uses at this size."""
         config, patches = self._config, latent[0].numel() / 4
         if not config.use_dynamic_shifting:
-            return config.shift
+            return config.get("flow_shift", config.shift)  # as the multistep schedulers name it
         along = (patches - config.base_image_seq_len) / (config.max_image_seq_len - config.base_image_seq_len)
         return math.exp(config.base_shift + along * (config.max_shift - config.base_shift))
 

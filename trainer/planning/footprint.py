@@ -20,6 +20,7 @@ from trainer.planning.subject import Subject
 QUANTISED_BYTES = {"fp8": 1, "4bit": 0.5625}  # NF4 has an fp32 scale for every 64 weights
 SHARDED_BLOCKS_IN_FLIGHT = 5  # in use, gathered ahead, and their staging copies
 BYTES_OF_A_LOGIT = 8
+BYTES_OF_A_REBUILT_WEIGHT = 16
 # How many feature maps at full resolution a VAE holds at once, as counted on the stand-in card. A video VAE pads the
 # input of each convolution to three frames.
 _VAE_MAPS = {"encoder": 5, "decoder": 6}
@@ -103,7 +104,7 @@ class Footprint:
             kept += samples * sum(use.kept for use in uses) + self.trained * self.size  # the adapter, cast
             passing = samples * max((use.backward for use in uses), default=0)
         streaming = [self._running(part, samples) for part in self._encoders if part.is_live]
-        return max([kept + max(passing + self._widened, self._loss(samples)), *streaming])
+        return max([kept + max(passing + self._widened + self._rebuilt, self._loss(samples)), *streaming])
 
     def step(self, layout: Layout, offloaded: int = 0) -> float:
         return self.weights(offloaded) + self.adapter + self.activations(layout)
@@ -180,7 +181,8 @@ class Footprint:
         latent = (first.shape[1] if first else 0) * self._workload.pixels / 64
         cached = [part for part in self._encoders if not part.is_live]
         widths = [self.subject.networks[part.name].vocabulary[1] for part in cached]
-        return 2 * FP32 * latent * (1 + self._recipe.data.flip) + tokens * self.size * sum(widths)
+        caption = tokens * self.size * sum(widths) * self.subject.family.joined_text_layers
+        return 2 * FP32 * latent * (1 + self._recipe.data.flip) + caption
 
     def _is_streamed(self, part: Part) -> bool:
         return part.is_live and not part.is_fp32 and self._train.offload is not False
@@ -205,6 +207,13 @@ class Footprint:
         layers = [layer for block in self.subject.main.blocks for layer in block.layers]
         largest = max([0, *(layer.parameters for layer in layers), *map(math.prod, self._quantised_stacks.values())])
         return largest * self.size * (2 if self._train.quantize == "fp8" else 1)
+
+    @cached_property
+    def _rebuilt(self) -> float:
+        """LoKr and LoHa build the whole change of a layer while it computes."""
+        if self._recipe.lora.method == "lora":
+            return 0
+        return BYTES_OF_A_REBUILT_WEIGHT * max(map(math.prod, self.adapted.values()), default=0)
 
     @property
     def _quantised_stacks(self) -> Shapes:

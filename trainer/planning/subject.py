@@ -14,7 +14,7 @@ from trainer.planning.network import Network
 from trainer.recipe.paths import with_values
 from trainer.recipe.rules import TRAINING_KEYS
 from trainer.recipe.schema import Recipe
-from trainer.sources.base_models import BaseModel
+from trainer.sources.base_models import BaseModel, Header
 
 
 @dataclass(frozen=True)
@@ -98,16 +98,20 @@ def _read_networks(
     main = models["model.name"]
     layout, parts = models.get("model.config", main), family.parts(recipe)
     try:
-        networks = {part.name: Network(layout.headers(part.stem)) for part in parts}
+        networks = {part.name: _loaded(family, layout.headers(part.stem)) for part in parts}
     except OSError:
         if layout is main and len(models) == 1:
             raise
         return _from_separate_files(family, recipe, models), main.file is not None
-    tensors = {key: header for key, header in networks[parts[0].name].tensors.items() if family.is_loaded(key)}
+    tensors = dict(networks[parts[0].name].tensors)
     if (layout.read_json(family.config_file) or {}).get("tie_word_embeddings"):  # some store the head all the same
         tensors.pop("lm_head.weight", None)
     networks[parts[0].name] = Network(*with_fused_experts(tensors))
     return networks, False
+
+
+def _loaded(family: FamilySpec, headers: Mapping[str, Header]) -> Network:
+    return Network({key: header for key, header in headers.items() if family.is_loaded(key)})
 
 
 def _from_separate_files(family: FamilySpec, recipe: Recipe, models: Mapping[str, BaseModel]) -> dict[str, Network]:
@@ -116,9 +120,10 @@ def _from_separate_files(family: FamilySpec, recipe: Recipe, models: Mapping[str
     for part in family.parts(recipe):
         if source := models.get(f"model.{part.name}"):
             has_folder = (source.local_folder / part.name).is_dir()
-            networks[part.name] = Network(source.headers(part.stem if has_folder else part.stem.partition("/")[2]))
+            stem = part.stem if has_folder else part.stem.partition("/")[2]
+            networks[part.name] = _loaded(family, source.headers(stem))
         elif part.role == "main" or not models["model.name"].file:
-            networks[part.name] = Network(models["model.name"].headers(part.stem))
+            networks[part.name] = _loaded(family, models["model.name"].headers(part.stem))
         else:
             networks[part.name] = Network({})
     return networks

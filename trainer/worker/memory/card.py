@@ -10,7 +10,7 @@ from weakref import WeakSet
 
 import psutil
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from trainer.compat import blocks_of, is_out_of_memory
 from trainer.host.memory import usable_memory
@@ -39,10 +39,11 @@ class CardMemory(Placement):
         self._encoders: WeakSet[BlockSwap] = WeakSet()  # each lives as long as its model
         self._pinned: PinnedMemory | None = None
         self._has_warned = False
+        self._trained = 0  # parameters, in the main models
 
     @property
     def blocks(self) -> int:
-        """Of the main model, that could be offloaded."""
+        """Of the main models, that could be offloaded."""
         return self._main.blocks if self._main else 0
 
     @property
@@ -60,14 +61,19 @@ class CardMemory(Placement):
         return not self._offload or self.free_bytes() > WORKING_ROOM
 
     def place_main(self, model: nn.Module, place: Callable[[nn.Module], None]) -> None:
-        """A model that would leave no room for the optimiser is never on the card as a whole."""
+        """A model that would leave no room for the optimiser is never on the card as a whole.
+
+        A further main model shares the room with those before it.
+        """
         if not self._offload or self._is_sharded:
             place(model)
             return
-        self._main = swap = BlockSwap(model, blocks_of(model), self._device)
+        if self._main:
+            self._main.add(model, blocks_of(model))
+        self._main = swap = self._main or BlockSwap(model, blocks_of(model), self._device)
         place(model)
-        trained = sum(weight.numel() for weight in model.parameters() if weight.requires_grad)
-        room = self.free_bytes() + swap.resident_bytes - trained * state_bytes(self._settings)
+        self._trained += sum(weight.numel() for weight in model.parameters() if weight.requires_grad)
+        room = self.free_bytes() + swap.resident_bytes - self._trained * state_bytes(self._settings)
         if self._offload is True:
             swap.keep_within(0)
         else:
@@ -130,6 +136,10 @@ class CardMemory(Placement):
         """Keep as many more blocks of the main model on the card as fit into these bytes, or that many fewer."""
         if self._main and self._offload == "auto":
             self._resize(self._main, self._main.bytes_on_card + spare_bytes)
+
+    def host_copies(self) -> dict[nn.Parameter, Tensor]:
+        """The values of the main models' offloaded weights."""
+        return self._main.host_copies() if self._main else {}
 
     def pin_offloaded(self) -> None:
         if self._main:

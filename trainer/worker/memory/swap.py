@@ -22,8 +22,10 @@ _GOLDEN_RATIO = 0.6180339887
 class _Block:
     """The weights of one block that can be swapped."""
 
-    def __init__(self, weights: Sequence[nn.Parameter], device: torch.device) -> None:
+    def __init__(self, weights: Sequence[nn.Parameter], device: torch.device, stack: int) -> None:
         """Unless they are all on the card already, they stay on the host."""
+        self.weights = list(weights)
+        self.stack = stack  # the number of its model
         self.bytes = sum(weight.nbytes for weight in weights)
         self.on_host: list[Tensor] = []
         self.is_pinned = False
@@ -53,20 +55,29 @@ class BlockSwap:
     """Keeps some blocks on the card. Each of the others is copied there while the one before it computes."""
 
     def __init__(self, model: nn.Module, blocks: Sequence[nn.Module], device: torch.device) -> None:
-        """Blocks that are on the host begin as swapped ones, so the model may then be moved to the card as usual."""
         self._device, self._streams = device, torch.get_device_module(device)
         self._copier = self._streams.Stream()
         self._blocks: list[_Block] = []
         self._present: list[_Block] = []  # the swapped ones that are on the card, or on their way
         self._direction = FORWARD
+        self._swapped: list[_Block] = []
+        self._stacks = 0
+        self.add(model, blocks)
+
+    def add(self, model: nn.Module, blocks: Sequence[nn.Module]) -> None:
+        """Blocks that are on the host begin as swapped ones, so the model may then be moved to the card as usual.
+
+        Several models share the room, and the blocks in flight are those of the one that computes.
+        """
+        stack, self._stacks = self._stacks, self._stacks + 1
         uses = Counter(id(weight) for _, weight in model.named_parameters(remove_duplicate=False))
         for module in blocks:
             if weights := [weight for weight in module.parameters() if _can_swap(weight) and uses[id(weight)] == 1]:
-                self._blocks.append(block := _Block(weights, device))
+                self._blocks.append(block := _Block(weights, device, stack))
                 module.register_forward_pre_hook(_uncompiled(partial(self._before_block, block)))
                 module.register_forward_hook(_uncompiled(partial(self._after_block, block)), with_kwargs=True)
-        model.register_forward_pre_hook(_uncompiled(self._before_model))
-        self._swapped = [block for block in self._blocks if block.on_host]
+        model.register_forward_pre_hook(_uncompiled(partial(self._before_model, stack)))
+        self._swapped += [block for block in self._blocks if block.stack == stack and block.on_host]
         # Any first few of this order are spread evenly, so the blocks between them give each copy time.
         places = sorted(range(len(self._blocks)), key=lambda place: place * _GOLDEN_RATIO % 1)
         self._swapping_order = [self._blocks[place] for place in places]
@@ -95,6 +106,10 @@ class BlockSwap:
     def bytes_on_card(self) -> int:
         """At most, with the blocks in flight."""
         return self._bytes_with(self._swapped)
+
+    def host_copies(self) -> dict[nn.Parameter, Tensor]:
+        """The values of the weights whose storage on the card may be empty."""
+        return {weight: copy for it in self._swapped for weight, copy in zip(it.weights, it.on_host, strict=True)}
 
     def keep_within(self, limit: float) -> None:
         """Swap the fewest blocks with which all take at most `limit` bytes on the card, or else every one."""
@@ -137,10 +152,14 @@ class BlockSwap:
         sizes = sorted((block.bytes for block in swapped), reverse=True)
         return sum(block.bytes for block in self._blocks) - sum(sizes[BLOCKS_IN_FLIGHT:])
 
-    def _before_model(self, *_: Any) -> None:
+    def _swapped_in(self, stack: int) -> list[_Block]:
+        return [block for block in self._swapped if block.stack == stack]
+
+    def _before_model(self, stack: int, *_: Any) -> None:
         self._direction = FORWARD
-        if self._swapped and not self._present:
-            self._fetch(self._swapped[0])
+        if (swapped := self._swapped_in(stack)) and not any(block.stack == stack for block in self._present):
+            self.release()
+            self._fetch(swapped[0])
 
     def _before_block(self, block: _Block, *_: Any) -> None:
         """Gradient checkpointing may call it again in the backward pass."""
@@ -163,11 +182,12 @@ class BlockSwap:
         self._enter(block)
 
     def _enter(self, block: _Block) -> None:
-        place = self._swapped.index(block) + self._direction
-        is_last = not 0 <= place < len(self._swapped)
+        swapped = self._swapped_in(block.stack)
+        place = swapped.index(block) + self._direction
+        is_last = not 0 <= place < len(swapped)
         # At either end, the block before it stays, since the pass in the other direction needs that one next.
         neighbour = place - 2 * self._direction if is_last else place
-        wanted = [block, *self._swapped[neighbour : neighbour + 1]]
+        wanted = [block, *swapped[neighbour : neighbour + 1]]
         for other in [other for other in self._present if other not in wanted]:
             self._drop(other)
         for needed in [block] if is_last else wanted:
