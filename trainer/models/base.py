@@ -16,6 +16,7 @@ from torch import Tensor, nn
 from trainer.adapters.adapter import Adapter, KohyaNames, Provenance
 from trainer.compat import is_about_bad_weights
 from trainer.contracts.editions import EDITION
+from trainer.datasets.clips.video import Video
 from trainer.datasets.findings import Sample
 from trainer.datasets.frozen import Dataset
 from trainer.errors import JobError, describe
@@ -118,7 +119,7 @@ class Family(ABC):
     def enable_gradient_checkpointing(self) -> None: ...
 
     @abstractmethod
-    def generate(self, prompt: str, seed: int, settings: Samples, tick: Callable[[], None]) -> str | Image: ...
+    def generate(self, prompt: str, seed: int, settings: Samples, tick: Callable[[], None]) -> str | Image | Video: ...
 
     @abstractmethod
     def export(self, adapter: Adapter, origin: Provenance, folder: Path) -> list[Path]: ...
@@ -150,6 +151,10 @@ class Family(ABC):
 
     def prepare(self, settings: Samples, remember: Remember) -> None:  # noqa: B027
         """Encode what else will be needed once the encoders are gone."""
+
+    def route(self, seed: int) -> int:
+        """Which main model takes the slot with this seed. Only slots of one route share a forward pass."""
+        return 0
 
     def length(self, slot: Slot) -> int | None:
         """Positions that belong to the slot, where batches are padded."""

@@ -126,13 +126,21 @@ class FlowMatching(Denoising):
         self._config = FlowMatchEulerDiscreteScheduler.from_pretrained(model_folder / "scheduler").config
 
     def add_noise(self, clean: Tensor, noise: Tensor, generator: torch.Generator) -> NoisedSample:
+        time = self._draw_time(generator, self.settings.flow_shift or self._native_shift(clean))
+        return NoisedSample(torch.lerp(clean, noise, time), time, noise - clean, torch.ones(()))
+
+    def time_of(self, seed: int) -> Tensor:
+        """That of the slot with this seed. With `train.flow_shift`, the sample has no say in it."""
+        assert self.settings.flow_shift
+        return self._draw_time(Slot({}, seed).generator("timestep"), self.settings.flow_shift)
+
+    def _draw_time(self, generator: torch.Generator, shift: float) -> Tensor:
         if self.settings.timestep_sampling == "uniform":
             share = torch.rand((), generator=generator)
         else:
             share = torch.randn((), generator=generator).sigmoid()
         first, last = (bound / 1000 for bound in self.settings.timestep_range)
-        time = first + (last - first) * _shifted(share, self.settings.flow_shift or self._native_shift(clean))
-        return NoisedSample(torch.lerp(clean, noise, time), time, noise - clean, torch.ones(()))
+        return first + (last - first) * _shifted(share, shift)
 
     def sample(self, predict: Predict, latent: Tensor, steps: int, shift: float | None = None) -> Tensor:
         times = _shifted(torch.linspace(1, 0, steps + 1), shift or self._native_shift(latent))
