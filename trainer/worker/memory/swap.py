@@ -73,7 +73,7 @@ class BlockSwap:
         uses = Counter(id(weight) for _, weight in model.named_parameters(remove_duplicate=False))
         for module in blocks:
             if weights := [weight for weight in module.parameters() if _can_swap(weight) and uses[id(weight)] == 1]:
-                self._blocks.append(block := _Block(weights, device, stack))
+                self._blocks.append(block := _Block(weights, self._device, stack))
                 module.register_forward_pre_hook(_uncompiled(partial(self._before_block, block)))
                 module.register_forward_hook(_uncompiled(partial(self._after_block, block)), with_kwargs=True)
         model.register_forward_pre_hook(_uncompiled(partial(self._before_model, stack)))

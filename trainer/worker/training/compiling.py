@@ -1,6 +1,6 @@
 """`train.compile`: the repeated blocks are compiled in place, so that every name stays, and the code is stored."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -19,7 +19,7 @@ MOST_VARIANTS = 256  # past its own limit of 8, torch runs eagerly whichever sha
 
 
 def compile_blocks(
-    model: Any,
+    models: Sequence[Any],
     backend: str,
     warm_up: Callable[[], None],
     device: torch.device,
@@ -34,8 +34,9 @@ def compile_blocks(
         torch.compiler.load_cache_artifacts(load_file(shard)["code"].numpy().tobytes())
     compile_for_any_shape(MOST_VARIANTS)
     before_each_compilation(partial(link.tick, warming=True))  # a new length of row may bring one at any step
-    for block in blocks_of(model) or [model]:
-        block.compile(backend=backend, dynamic=True)
+    for model in models if isinstance(models, Sequence) else [models]:
+        for block in blocks_of(model) or [model]:
+            block.compile(backend=backend, dynamic=True)
     warm_up()
     if not known and ranks.is_chief and (saved := torch.compiler.save_cache_artifacts()):
         store_shard(shard, {"code": torch.frombuffer(bytearray(saved[0]), dtype=torch.uint8)}, link)
