@@ -60,18 +60,18 @@ def test_retention_goes_by_step_and_clears_leftovers(job, commit, tmp_path):
     refs = [commit(step, SECOND) for step in (9, 10, 11)]
     for path in (tmp_path / "store").rglob("*"):
         os.utime(path, (0, 0))
-    checkpoints.prune(job, refs[-1], keep=1)
+    checkpoints.Pruner(job, keep=1).prune(refs[-1])
     assert checkpoints.survey(job) == {refs[-1]: True}
 
 
 def test_pruning_leaves_the_upload_that_has_begun_since(job, commit):
     stored = commit(1)
     job.store.put(Ref(2, FIRST).key(job, STATE), b"its manifest is yet to come")
-    checkpoints.prune(job, stored, keep=1)
+    checkpoints.Pruner(job, keep=1).prune(stored)
     assert checkpoints.survey(job) == {stored: True, Ref(2, FIRST): False}
 
 
 def test_a_zombie_prunes_nothing_of_its_successor(job, commit):
     theirs = commit(2, SECOND)
-    checkpoints.prune(job, commit(3, FIRST), keep=1)
+    checkpoints.Pruner(job, keep=1).prune(commit(3, FIRST))
     assert theirs in checkpoints.committed(job)

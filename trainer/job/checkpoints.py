@@ -11,6 +11,7 @@ from trainer.job.records import AttemptId, Manifest
 from trainer.store.base import NotFound
 
 STATE, MANIFEST = "state.safetensors", "manifest.json"
+PRUNINGS_PER_LISTING = 20
 
 
 class Ref(NamedTuple):
@@ -98,10 +99,30 @@ def expendable(found: dict[Ref, bool], newest: Ref, keep: int, damaged: Collecti
     return sorted(ref for ref in ours if ref not in kept)
 
 
-def prune(job: Job, newest: Ref, keep: int, damaged: Iterable[Ref] = ()) -> list[Ref]:
-    """Returns those that it removed."""
-    remove(job, refs := expendable(survey(job), newest, keep, set(damaged)))
-    return refs
+class Pruner:
+    """Prunes behind one attempt's checkpoints. It knows what that has stored, so it lists only now and then."""
+
+    def __init__(self, job: Job, keep: int, damaged: Collection[Ref] = ()) -> None:
+        self._job, self._keep, self._damaged = job, keep, damaged
+        self._found: dict[Ref, bool] = {}
+        self._until_listing = 0
+
+    def expect(self, ref: Ref) -> None:
+        """Its upload begins. If that is dropped, a file without a manifest may stay."""
+        self._found.setdefault(ref, False)
+
+    def prune(self, newest: Ref) -> list[Ref]:
+        """`newest` has just been committed. Returns those that it removed."""
+        if self._until_listing <= 0:  # for earlier attempts' checkpoints, which may also arrive late
+            self._found.update(survey(self._job))
+            self._until_listing = PRUNINGS_PER_LISTING
+        self._until_listing -= 1
+        self._found[newest] = True
+        refs = expendable(self._found.copy(), newest, self._keep, self._damaged)
+        remove(self._job, refs)
+        for ref in refs:
+            self._found.pop(ref, None)
+        return refs
 
 
 def remove(job: Job, refs: Iterable[Ref]) -> None:

@@ -1,5 +1,6 @@
 """One owner per job: waiting out the holder, deciding whether another attempt is due, and fencing zombies."""
 
+import math
 import secrets
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -12,7 +13,7 @@ from trainer.job import local_endings
 from trainer.job.account import add_up
 from trainer.job.budgets import Spent, exhausted, tally
 from trainer.job.checkpoints import wrote_checkpoint
-from trainer.job.layout import Control, Job, claim_name
+from trainer.job.layout import CANCEL, Control, Job, claim_name
 from trainer.job.records import Beat, Claim, Ending
 from trainer.store.base import NotFound
 
@@ -179,8 +180,33 @@ def check_owner(job: Job, claim: Claim) -> None:
         raise Settled(verdict) if (verdict := control.verdict("cancelled")) else cancelled(job)
 
 
+def is_still_highest(job: Job, claim: Claim) -> bool:
+    """Asks by name, for a twelfth of a listing's price on S3. After False, only a listing can tell."""
+    if not job.store.conditional or _has_key(job, claim_name(claim.number + 1)):
+        return False
+    return job.store.find(job.key("control", claim_name(claim.number))) == claim.encode()
+
+
+class ClaimWatch:
+    """`check_owner` for every heartbeat, with half of the listings. In between it asks for the usual news by name."""
+
+    def __init__(self, job: Job, claim: Claim) -> None:
+        self._job, self._claim, self._listed_at = job, claim, -math.inf
+
+    def check(self) -> None:
+        job, now = self._job, self._job.clock.now()
+        is_listing_due = now - self._listed_at >= 1.5 * self._claim.heartbeat_seconds or not job.store.conditional
+        if is_listing_due or _has_key(job, CANCEL) or _has_key(job, claim_name(self._claim.number + 1)):
+            check_owner(job, self._claim)
+            self._listed_at = now
+
+
+def _has_key(job: Job, name: str) -> bool:
+    return job.store.find(job.key("control", name)) is not None
+
+
 def request_cancel(job: Job) -> None:
-    job.store.put(job.key("control", f"cancel-{secrets.token_hex(6)}"), b"")
+    job.store.put(job.key("control", CANCEL), b"")
 
 
 def withdraw_cancel(job: Job) -> None:

@@ -10,6 +10,7 @@ from trainer.store.base import Store
 from trainer.store.once import put_once, winners
 
 RESULT = "result.json"
+CANCEL = "cancel-request"  # earlier releases write `cancel-` and a random token
 
 
 class Job:

@@ -78,6 +78,8 @@ class Beat(Record):
     seconds: float  # since the attempt began
     seq: int
     logbook: dict[str, Any] = field(default_factory=dict)
+    events: list[Event] = field(default_factory=list)  # with which the attempt's next chunk of events will begin
+    stored_event_bytes: int = 0  # in its chunks before that one
 
 
 @dataclass(frozen=True)

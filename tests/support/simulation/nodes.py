@@ -7,7 +7,16 @@ from math import inf
 from trainer.contracts import messages
 from trainer.errors import CRASHED, JobError
 from trainer.job import checkpoints
-from trainer.job.claim import PERIODS_TO_TAKEOVER, Closed, Settled, acquire, check_owner, check_superseded
+from trainer.job.claim import (
+    PERIODS_TO_TAKEOVER,
+    ClaimWatch,
+    Closed,
+    Settled,
+    acquire,
+    check_owner,
+    check_superseded,
+    is_still_highest,
+)
 from trainer.job.gang import Node, read_node, write_node
 from trainer.job.records import Beat, Ending, Manifest
 from trainer.store.base import NotFound
@@ -112,6 +121,7 @@ class Owner(SimulatedNode):
         self._has_halted = False
         self._step = self._saved_step = 0
         self._files, self._damaged = {}, []
+        self._pruner = checkpoints.Pruner(machine.quick_job, self.conditions.checkpoint.keep, self._damaged)
         self._forgiven_at = self._node_moved_at = self.world.time
         self._node = None
 
@@ -165,7 +175,7 @@ class Owner(SimulatedNode):
         self.observe(seen.Admitted(claim, seq))
         job = self.machine.quick_job
         self.repeat(lambda: self.beat(lambda: job.store.put(job.beat_key(claim.attempt), self._heartbeat())))
-        self.repeat(self._poll)
+        self.repeat(partial(self._poll, ClaimWatch(job, claim)))
         if self.conditions.nodes > 1:
             self._follower, self._node_moved_at = self._start_follower(claim), world.time
             self.repeat(self._poll_follower)
@@ -173,9 +183,9 @@ class Owner(SimulatedNode):
     def _heartbeat(self):
         return Beat({}, self.world.time, self.world.time - self.state.terms.began, 0).encode()
 
-    def _poll(self):
+    def _poll(self, watch):
         try:
-            check_owner(self.machine.quick_job, self.claim)
+            watch.check()
         except Settled as settled:
             if self.state.stage not in (Stage.CONCLUDING, Stage.SUCCEEDED):
                 self.report(settled)
@@ -324,8 +334,10 @@ class Owner(SimulatedNode):
             case messages.CheckpointWritten(step):
                 self._check_samples_before(step)
                 (path := self.world.folder / f"{self.machine.name}.{number % 8}").write_bytes(self._files[item.path])
+                self._pruner.expect(checkpoints.Ref(step, self.claim.attempt))
                 checkpoints.commit(job, self.claim.attempt, Manifest(step, "print", item.sha256, size), path, on_bytes)
-                check_superseded(job.control(), self.claim)
+                if not is_still_highest(job, self.claim):
+                    check_superseded(job.control(), self.claim)
             case messages.Sampled(step):
                 self.machine.move(size // 20 + 1, on_bytes)
                 job.store.put(job.key("samples", self.claim.attempt, step), b"")
@@ -335,8 +347,7 @@ class Owner(SimulatedNode):
         self.observe(seen.Uploaded(number, files))
         if isinstance(item, messages.CheckpointWritten):
             self.machine.linger()
-            newest = checkpoints.Ref(item.step, self.claim.attempt)
-            checkpoints.prune(self.machine.quick_job, newest, self.conditions.checkpoint.keep, self._damaged)
+            self._pruner.prune(checkpoints.Ref(item.step, self.claim.attempt))
 
     def _on_upload_error(self, number, error):
         self.observe(seen.Aborted(error) if error.outcome == "busy" else seen.UploadFailed(number, error))

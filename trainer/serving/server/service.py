@@ -144,7 +144,7 @@ class Service:
         return JobStatus(job.id, "queued", step=0, durable_step=0, attempt=0, details=details)
 
     def _cancel(self, job: Job) -> JobStatus:
-        if (status := self._afresh(job)).is_final:
+        if (status := self._unplaced(job)).is_final:
             return status
         request_cancel(job)
         if running := self.dispatcher.running.get(job.id):
@@ -153,7 +153,7 @@ class Service:
         # It waits out an owner that may be dead, which can take three heartbeats. If this server dies meanwhile, the
         # ticket is still there, and running it stores the outcome.
         finishes_within(in_background(f"Cancelling job {job.id}", complete), CANCEL_SECONDS)
-        status = self._afresh(job)
+        status = self._unplaced(job)
         return status if status.is_final else replace(status, state="cancelled", health=None)
 
     def _complete_cancel(self, job: Job, webhook_wait_seconds: float) -> None:
@@ -207,6 +207,11 @@ class Service:
     def _afresh(self, job: Job) -> JobStatus:
         self._forget(job.id)
         return self.remembered(job.id) or self._read(job)
+
+    def _unplaced(self, job: Job) -> JobStatus:
+        """`_afresh` without the place in the queue, for which a server that has just started lists the whole queue."""
+        self._forget(job.id)
+        return self.remembered(job.id) or with_links(full_status(job, dict), self.store)
 
     def _forget(self, job_id: str) -> None:
         with self._lock:

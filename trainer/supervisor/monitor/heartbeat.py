@@ -2,7 +2,6 @@
 
 import json
 import logging
-import threading
 from collections.abc import Callable
 from contextlib import suppress
 
@@ -12,8 +11,8 @@ from trainer.events import Event
 from trainer.files import replacing
 from trainer.host.identity import worker_id
 from trainer.host.scratch import heartbeat_file
-from trainer.job.claim import Settled, check_owner
-from trainer.job.history import write_chunk
+from trainer.job.claim import ClaimWatch, Settled
+from trainer.job.history import UnstoredEvents
 from trainer.job.layout import Job
 from trainer.job.records import Beat, Claim
 from trainer.job.status import FIELDS
@@ -67,21 +66,20 @@ class HeartbeatWriter:
         """`job` should be on a store that does not retry: the next beat is better than a repeat of the last."""
         self._job, self._claim, self._inbox = job, claim, inbox
         self._beat: Beat | None = None
-        self._events: list[Event] = []
-        self._flushing = threading.Lock()
+        self._events, self._watch = UnstoredEvents(claim.attempt), ClaimWatch(job, claim)
         self._can_write_locally = True
         self.expects_result = False  # the attempt is writing it, so it is no news
         self._flusher = store_repeater("Storing events", lambda: self.flush(job), inbox)
         self._local_writer = Repeater("The local heartbeat", self._write_local_beat, inbox.report)
         self._repeaters = [
-            self._flusher,
             self._local_writer,
             heartbeat_repeater(self._write_beat, inbox),
             store_repeater("Checking the claim", self._poll, inbox),
         ]
 
     def record(self, event: Event) -> None:
-        self._events.append(event)
+        """A checkpoint's event is stored at once, with those before it: no later attempt repeats those steps."""
+        self._events.add(event)
         if event["type"] not in ("job.progress", "job.heartbeat"):
             self._flusher.request()
 
@@ -89,15 +87,14 @@ class HeartbeatWriter:
         self._beat = beat
         for repeater in self._repeaters:
             repeater.request()
+        if not self._events.can_wait(self._job.clock.now()):
+            self._flusher.request()
 
     def flush(self, job: Job) -> None:
-        with self._flushing:
-            if events := self._events[:]:
-                write_chunk(job, self._claim.attempt, events)
-                del self._events[: len(events)]
+        self._events.flush(job)
 
     def close(self) -> None:
-        for repeater in self._repeaters:
+        for repeater in (self._flusher, *self._repeaters):
             repeater.close()
         self._local_writer.close(1)
         path = heartbeat_file(self._job.id)
@@ -107,7 +104,7 @@ class HeartbeatWriter:
 
     def _write_beat(self) -> None:
         assert self._beat
-        self._job.store.put(self._job.beat_key(self._claim.attempt), self._beat.encode())
+        self._job.store.put(self._job.beat_key(self._claim.attempt), self._events.carried_by(self._beat).encode())
 
     def _write_local_beat(self) -> None:
         assert self._beat
@@ -122,7 +119,7 @@ class HeartbeatWriter:
 
     def _poll(self) -> None:
         try:
-            check_owner(self._job, self._claim)
+            self._watch.check()
         except Settled:
             if not self.expects_result:
                 raise

@@ -10,8 +10,8 @@ from trainer.contracts.messages import CheckpointWritten, Exported, Sampled, Sha
 from trainer.errors import JobError, as_job_error
 from trainer.files import OnBytes
 from trainer.job import blobs, checkpoints
-from trainer.job.checkpoints import Ref
-from trainer.job.claim import check_superseded
+from trainer.job.checkpoints import Pruner, Ref
+from trainer.job.claim import check_superseded, is_still_highest
 from trainer.job.published import record_snapshot, snapshot_folder
 from trainer.job.records import Claim, Manifest
 from trainer.supervisor.lifecycle.inbox import Inbox
@@ -33,6 +33,7 @@ class Uploads:
 
     def __init__(self, run: Invocation, claim: Claim, inbox: Inbox, damaged: Collection[Ref]) -> None:
         self._run, self._job, self._claim, self._inbox, self._damaged = run, run.job, claim, inbox, damaged
+        self._pruner = Pruner(run.quick_job, run.recipe.checkpoint.keep, damaged)
         self._running: list[_Running] = []
         self._warned: set[str] = set()
         self._has_swept = False
@@ -118,7 +119,10 @@ class Uploads:
     def _commit(self, checkpoint: CheckpointWritten, on_bytes: OnBytes) -> None:
         job, ref = self._job, Ref(checkpoint.step, self._claim.attempt)
         manifest = Manifest(checkpoint.step, self._run.frozen.fingerprint, checkpoint.sha256, checkpoint.bytes)
+        self._pruner.expect(ref)
         checkpoints.commit(job, self._claim.attempt, manifest, Path(checkpoint.path), on_bytes)
+        if is_still_highest(job, self._claim):
+            return
         control = job.control()
         if control.number < self._claim.number:  # the job was deleted during the upload
             checkpoints.remove(job, [ref])
@@ -127,7 +131,7 @@ class Uploads:
     def _prune(self, newest: Ref) -> None:
         job = self._run.quick_job
         try:
-            removed = checkpoints.prune(job, newest, self._run.recipe.checkpoint.keep, self._damaged)
+            removed = self._pruner.prune(newest)
             if removed and not self._has_swept:  # once, to learn early whether the bucket keeps what is deleted
                 self._has_swept = True
                 self._sweep(removed[0].key(job, ""))
