@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from trainer.adapters.formats.kohya import Base
 from trainer.models.image.clip import joined_layer, piece_size, read_in_pieces
 from trainer.models.image.family import Columns, ImageFamily
+from trainer.models.stable_diffusion.packed_weights import keep_weights_packed
 from trainer.models.stable_diffusion.spec import StableDiffusionSpec
 
 
@@ -33,6 +34,7 @@ class StableDiffusion(ImageFamily):
     def load(self) -> dict[str, nn.Module]:
         models = super().load()
         self.denoiser.to(memory_format=torch.channels_last)  # or its attention blocks make each convolution copy
+        keep_weights_packed(self.denoiser)
         return models
 
     def predict(self, noisy: Tensor, time: Tensor, given: Columns) -> Tensor:

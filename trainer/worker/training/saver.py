@@ -4,7 +4,7 @@ import threading
 from pathlib import Path
 
 import numpy
-from safetensors.torch import save_file
+from safetensors.numpy import save_file
 
 from trainer.clock import SYSTEM, Clock
 from trainer.contracts.messages import CheckpointWritten
@@ -76,11 +76,12 @@ class Saver:
                 self._error = error
 
     def _write(self, snapshot: Snapshot, scheduled: bool) -> None:
-        tensors = snapshot.tensors.result()
-        if not all(numpy.isfinite(tensor.numpy()).all() for tensor in tensors.values()):
+        # As arrays: torch's writer first searches the tensors for shared memory, which takes a third of its time.
+        arrays = {name: numpy.asarray(tensor.numpy(), order="C") for name, tensor in snapshot.tensors.result().items()}
+        if not all(numpy.isfinite(array).all() for array in arrays.values()):
             raise JobError("non_finite", f"The adapter or optimiser holds NaN or infinity at step {snapshot.step}")
         path = self._folder / f"{snapshot.step:09d}.safetensors"
         with replacing(path) as partial:
-            save_file(tensors, partial, snapshot.metadata)
+            save_file(arrays, partial, snapshot.metadata)
         sha256, size = sha256_file(path), path.stat().st_size
         self._link.send(CheckpointWritten(snapshot.step, str(path), sha256, size, snapshot.pause_seconds, scheduled))
