@@ -40,6 +40,9 @@ class CausalLM(TextEncoding):
 
     def read_model(self) -> Any:
         """The whole checkpoint, as its files have it."""
+        return self.shelf.take(MODEL, self._read_model)
+
+    def _read_model(self) -> Any:
         with loading("the model"):
             config = transformers.AutoConfig.from_pretrained(self.folder, trust_remote_code=False)
             # bitsandbytes' own layers must be made on the device. All others wait on the host to be given a place.

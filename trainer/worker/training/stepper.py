@@ -204,7 +204,11 @@ class Stepper:
         def spare_pass() -> Tensor:
             return self._loss([self._spare], training).total
 
-        return self._parallel.in_step(list(micro_batches(batch, size)), spare_pass)
+        routes = [self._family.route(entry.seed) for entry in batch]  # a pass goes through one of the main models
+        parts: list[list[Seeded]] = []
+        for route in sorted(set(routes)):
+            parts += micro_batches([entry for entry, own in zip(batch, routes, strict=True) if own == route], size)
+        return self._parallel.in_step(parts, spare_pass)
 
     def _agree(self, began: float) -> list[float]:
         """All ranks take the smallest layout that any needed, since one is saved for all. Returns their times."""
