@@ -11,6 +11,8 @@ from typing import Any, BinaryIO
 PARTIAL = ".partial-"
 BLOCK_BYTES = 1 << 18
 CARD, CARD_MARK = "README.md", "This adapter was trained with train-lora."
+ASSISTANT = "assistant_adapter"  # the name under which it reaches the worker, as the weights of a component do
+DIFFUSERS_CONFIG_KEY = "lora_adapter_metadata"  # in the header of an adapter for diffusers
 NEW_TOKENS_KEY = "train_lora_new_tokens"  # in the header of an adapter that has some
 
 OnBytes = Callable[[int], None]

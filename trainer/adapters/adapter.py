@@ -3,7 +3,7 @@
 import json
 from abc import ABC, abstractmethod
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, ClassVar
@@ -22,6 +22,7 @@ class Adapter(ABC):
 
     peft_type: ClassVar[str]
     configs: dict[str, dict[str, Any]]  # by model, what PEFT needs to rebuild the layers
+    notes: Sequence[str] = ()  # warnings about its precision
 
     @property
     @abstractmethod
@@ -32,11 +33,19 @@ class Adapter(ABC):
     def peft_tensors(self) -> dict[str, Tensor]: ...
 
     @abstractmethod
-    def kohya_tensors(self, names: KohyaNames) -> dict[str, Tensor]: ...
+    def kohya_tensors(self, names: KohyaNames) -> dict[str, Tensor]:
+        """Of the layers that `names` has."""
 
     @abstractmethod
-    def verify(self, path: Path, names: KohyaNames) -> None:
-        """Raise a `JobError` unless the file reads back as this adapter, is finite, and changes the base model."""
+    def verify(self, path: Path, names: KohyaNames, model: str | None = None) -> None:
+        """Raise a `JobError` unless the file reads back as this adapter, is finite, and changes the base model.
+
+        With `model`, the file holds only the layers of the model of that name.
+        """
+
+
+def is_within(path: str, model: str | None) -> bool:
+    return model is None or path.startswith(f"{model}.")
 
 
 @dataclass(frozen=True)

@@ -4,21 +4,30 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from pathlib import Path
-from typing import Protocol
+from typing import ClassVar, Protocol
 
+import torch
 from torch import nn
 
 from trainer.adapters.adapter import Adapter, KohyaNames
+from trainer.adapters.assistant import AssistedLayer, read_assistant
 from trainer.adapters.experts import ExpertStack, QuantisedStack
-from trainer.adapters.targets import select_targets
+from trainer.adapters.lora.fused_linear import speed_up_frozen_layers
+from trainer.adapters.lora.pairs import Pair
+from trainer.adapters.targets import halves_of, select_targets, shortest_endings
+from trainer.adapters.wrapper import Draws, Wrapper, is_transposed, switched_off
+from trainer.compat.experts import stack_names
 from trainer.errors import JobError
+from trainer.files import ASSISTANT
 from trainer.recipe.schema import Lora
-
-Draws = list[tuple[int, int | None]]  # the seed and unpadded length of each sample in the forward pass
 
 
 class Adaptable(Protocol):
     """What a method needs of a model family."""
+
+    main_models: ClassVar[int]
+    weights: dict[str, Path]
+    dtype: torch.dtype
 
     def load(self) -> dict[str, nn.Module]: ...
 
@@ -36,7 +45,9 @@ class AdapterMethod(ABC):
 
     def __init__(self, settings: Lora, seed: int) -> None:
         self.settings, self.seed = settings, seed
-        self.models: dict[str, nn.Module] = {}  # the main one first
+        self.models: dict[str, nn.Module] = {}  # the main ones first
+        self.main_models: list[nn.Module] = []
+        self.assistant: list[AssistedLayer] = []
         self.paths: list[str] = []  # of the adapted layers; each starts with its model's name
         self.kohya_names: KohyaNames = {}
         self.draws: Draws = []  # the step loop fills it before each forward pass in training
@@ -46,7 +57,9 @@ class AdapterMethod(ABC):
     ) -> None:
         """Loads the models, adapts and quantises their layers, and has `place` put each on its device."""
         self.models = base.load()
-        main = next(iter(self.models))
+        main = list(self.models)[: base.main_models]
+        self.main_models = [self.models[name] for name in main]
+        assisted = self._read_assistant(base, main)
         for name, model in self.models.items():
             model.requires_grad_(False).eval()  # the base model's own dropout stays off
             paths = [path for path, layer in model.named_modules() if _is_adaptable(layer)]
@@ -54,17 +67,34 @@ class AdapterMethod(ABC):
             usual = [path for path in paths if base.is_default_target(f"{name}.{path}", bool(self.settings.conv_rank))]
             usual = [path for path in usual if path not in stacks]
             chosen = usual  # lora.targets is about the main model, so a text encoder always gets these
-            if name == main and self.settings.targets != "auto":
+            if name in main and self.settings.targets != "auto":
                 chosen = select_targets(paths, self.settings.targets, stacks)
-            quantised = [*usual, *base.also_quantised(model), *stacks] if name == main and quantise else []
+            quantised = [*usual, *base.also_quantised(model), *stacks] if name in main and quantise else []
             if self.settings.new_tokens:
                 self.add_tokens(name, model, base.token_spellings())
             self.adapt(name, model, chosen)
             self.paths += [f"{name}.{path}" for path in chosen]
             if quantise:
                 _quantise_layers(model, list(dict.fromkeys(quantised)), quantise)
+            for path in paths:
+                if pair := assisted.get(f"{name}.{path}"):
+                    self.assistant.append(layer := AssistedLayer(model.get_submodule(path), pair))
+                    model.set_submodule(path, layer)
             place(model)
+        for model in self.models.values():
+            speed_up_frozen_layers(model)
         self.kohya_names = base.kohya_names(self.paths)
+
+    def detach(self) -> None:
+        """Puts every frozen layer back. Quantisation and the rows of new tokens are not undone."""
+        for model in self.models.values():
+            for path, layer in reversed(list(model.named_modules())):  # the inner wrappers first
+                if isinstance(layer, Wrapper):
+                    model.set_submodule(path, layer.base_layer)
+
+    def unassisted(self) -> AbstractContextManager[None]:
+        """Within it, the models compute what the delivered adapter will, without `model.assistant_adapter`."""
+        return switched_off(self.assistant)
 
     @abstractmethod
     def adapt(self, name: str, model: nn.Module, paths: Sequence[str]) -> None:
@@ -90,10 +120,31 @@ class AdapterMethod(ABC):
     def start_from(self, path: Path) -> None:
         """Take the weights of the file that `lora.init_from` names."""
 
+    def _read_assistant(self, base: Adaptable, main: Sequence[str]) -> dict[str, Pair]:
+        if ASSISTANT not in base.weights:
+            return {}
+        modules = (item for name in main for item in self.models[name].named_modules(prefix=name))
+        layers = {path: layer for path, layer in modules if isinstance(layer, nn.Linear | nn.Conv2d)}
+        names = base.kohya_names([path for path in layers if base.is_default_target(path, True)])
+        return read_assistant(base.weights[ASSISTANT], layers, names, base.dtype)
 
-def is_transposed(layer: nn.Module) -> bool:
-    """Whether it keeps its weight as (inputs, outputs), as GPT-2's linear layers do."""
-    return type(layer).__name__ == "Conv1D"
+
+def peft_targets(model: nn.Module, paths: Sequence[str]) -> list[str]:
+    """PEFT's `target_modules` for these layers, which are not yet wrapped. Stacks of experts are left out."""
+    modules = dict(model.named_modules())
+    stacks = [path for path, layer in modules.items() if isinstance(layer, ExpertStack)]
+    fused = [*stacks, *(f"{path}.{name}" for path, layer in modules.items() for name in stack_names(layer))]
+    # Among `target_modules`, PEFT takes a name such as `up_proj` to mean the experts too.
+    misread = [half for path in fused for half in halves_of(path)]
+    return shortest_endings([path for path in paths if path not in stacks], [*modules, *misread])
+
+
+def refuse_unused(keys: Sequence[str]) -> None:
+    """Those of `lora.init_from` that no layer has taken."""
+    if keys:
+        problem = f"{len(keys)} tensors for layers that this recipe does not train, such as {keys[0]}"
+        advice = "Check model.name, lora.targets, lora.new_tokens, lora.text_encoder and lora.conv_rank."
+        raise JobError("recipe_invalid", f"lora.init_from has {problem}. {advice}")
 
 
 def _is_adaptable(layer: nn.Module) -> bool:

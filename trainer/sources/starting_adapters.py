@@ -5,12 +5,13 @@ import re
 import shutil
 from pathlib import Path
 
-from safetensors import SafetensorError, safe_open
+from safetensors import SafetensorError
 
 from trainer.errors import JobError
 from trainer.files import CARD, CARD_MARK, NEW_TOKENS_KEY, OnBytes, digest, ignore, sha256_file
-from trainer.recipe.schema import Lora
+from trainer.recipe.schema import MOST_RANK, Lora
 from trainer.redact import unsigned
+from trainer.sources.adapter_headers import Contents, read_contents
 from trainer.sources.fetch import fetch_source
 from trainer.sources.guard import Guard
 from trainer.sources.walk import list_files
@@ -33,16 +34,13 @@ def stage_adapter(
     if len(files) != 1:
         raise JobError("recipe_invalid", f"{shown} must hold one .safetensors adapter; it has {len(files)}")
     try:
-        with safe_open(files[0], "numpy") as file:
-            keys, metadata = file.keys(), file.metadata() or {}
-            downs = [key for key in keys if re.search(r"lora_A\.|[._]down\.weight", key)]
-            ranks = {_rank(key, file.get_slice(key).get_shape()[0], lora) for key in downs}
-    except SafetensorError as error:
+        contents = read_contents(files[0], {})
+    except (SafetensorError, ValueError) as error:
         raise JobError("recipe_invalid", f"{shown} is not a safetensors file: {error}") from None
-    # Up to four layers are fused into one in a kohya file for Flux.
-    if not ranks or not ranks <= {*(lora.rank * count for count in range(1, 5)), lora.conv_rank}:
-        found = f"has rank {', '.join(map(str, sorted(ranks)))}" if ranks else "holds no LoRA"
-        raise JobError("recipe_invalid", f"{shown} {found}, and lora.rank is {lora.rank}")
+    keys, metadata = contents.shapes, contents.metadata
+    if contents.method != lora.method:
+        found = f"is a {contents.method}, and lora.method is {lora.method}"
+        raise JobError("recipe_invalid", f"{shown} {found if contents.method else 'holds no LoRA, LoKr or LoHa'}")
 
     if (tokens := json.loads(metadata.get(NEW_TOKENS_KEY, "[]"))) != lora.new_tokens[: len(tokens)]:
         problem = f"{shown} has {len(tokens)} tokens of its own, such as {tokens[0][:40]}"
@@ -72,7 +70,18 @@ def stage_adapter(
         (folder / CONFIG).write_text(json.dumps(json.loads(config.read_bytes()) if config.exists() else {}))
     except ValueError as error:
         raise JobError("recipe_invalid", f"{CONFIG} of {shown} is not JSON: {error}") from None
+    _check_ranks(staged_contents(folder), lora, shown)
     return adapter_digest(folder)
+
+
+def staged_contents(folder: Path) -> Contents:
+    """Of the adapter that `stage_adapter` put into `folder`."""
+    return read_contents(folder / WEIGHTS, json.loads((folder / CONFIG).read_bytes()))
+
+
+def starting_rank(file: Contents, lora: Lora) -> int:
+    """The recipe's, or the file's where that gives none."""
+    return min(file.rank() or lora.rank, MOST_RANK) if lora.leaves_to_file("rank") else lora.rank
 
 
 def adapter_digest(folder: Path) -> str:
@@ -89,10 +98,13 @@ def seed_warnings(folder: Path, seed: int) -> list[str]:
     ]
 
 
-def _rank(key: str, rows: int, lora: Lora) -> int:
-    """The pairs of fused experts are stored as one. Only the worker knows how many experts there are."""
-    is_of_experts = re.search(r"\.experts(\.base_layer)?\.lora_A", key)
-    return lora.rank if is_of_experts and rows % lora.rank == 0 else rows
+def _check_ranks(file: Contents, lora: Lora, shown: str) -> None:
+    rank, wide = starting_rank(file, lora), file.ranks(wide=True)
+    ranks = file.ranks(wide=False) | (set() if len(wide) == 1 and not lora.conv_rank else wide)
+    # Up to four layers are fused into one in a kohya file for Flux.
+    if not ranks <= {*(rank * count for count in range(1, 5)), lora.conv_rank}:
+        wanted = "all layers here have one rank" if lora.leaves_to_file("rank") else f"lora.rank is {rank}"
+        raise JobError("recipe_invalid", f"{shown} has rank {', '.join(map(str, sorted(ranks)))}, and {wanted}")
 
 
 def _seed_in(card: Path) -> str | None:

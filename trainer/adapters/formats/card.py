@@ -12,9 +12,15 @@ _LOADING = {
     "peft": "model = peft.PeftModel.from_pretrained(base_model, THIS_FOLDER)",
     "diffusers": 'pipeline.load_lora_weights(THIS_FOLDER, weight_name="pytorch_lora_weights.safetensors")',
 }
+_FOR_LYCORIS = "Put the .kohya.safetensors file into ComfyUI's models/loras. diffusers loads few files of this kind."
+_TITLES = {"lora": "LoRA", "lokr": "LoKr", "loha": "LoHa"}
 
 
-def write_card(origin: Provenance, library: str, folder: Path) -> Path:
+def write_card(origin: Provenance, library: str, folder: Path, loading: str | None = None) -> Path:
+    """`loading` is the code that loads the adapter, where that is not the library's usual line."""
+    loading, method = loading or _LOADING[library], origin.recipe.lora.method
+    if method != "lora" and library == "diffusers":
+        loading = _FOR_LYCORIS
     name = origin.recipe.model.name
     base = name if origin.revision else Path(name).name  # a path or URL is nobody else's business
     about = {"library_name": library, "tags": ["lora", "train-lora"]} | (
@@ -27,11 +33,11 @@ def write_card(origin: Provenance, library: str, folder: Path) -> Path:
         *(f"{key}: {json.dumps(value)}" for key, value in about.items()),
         "---",
         "",
-        "# LoRA adapter",
+        f"# {_TITLES[method]} adapter",
         "",
         f"{CARD_MARK} The base model's licence applies. To load it:",
         "",
-        f"    {_LOADING[library]}",
+        *(f"    {line}" for line in loading.splitlines()),
         "",
         "Its base, and every setting that is not the default:",
         "",

@@ -33,18 +33,25 @@ def write_kohya(adapter: Adapter, names: KohyaNames, origin: Provenance, base: B
 def _metadata(origin: Provenance, base: Base) -> dict[str, str]:
     data, lora, train = origin.recipe.data, origin.recipe.lora, origin.recipe.train
     side, sizes = max(data.resolutions), sorted(origin.buckets.items())
-    buckets = {at: {"resolution": [*map(int, size.split("x"))], "count": n} for at, (size, n) in enumerate(sizes)}
+
+    def sides(bucket: str) -> list[int]:
+        """A clip's bucket also has its length."""
+        return [int(side) for side in bucket.split("x")[:2]]
+
+    buckets = {at: {"resolution": sides(size), "count": n} for at, (size, n) in enumerate(sizes)}
     convolutions = {"conv_dim": lora.conv_rank, "conv_alpha": lora.conv_alpha}
     if lora.conv_rank:
         convolutions["conv_alpha"] = plain_alpha(lora.conv_alpha or lora.conv_rank, lora.conv_rank, lora)
+    is_lora = lora.method == "lora"
+    arguments = convolutions | ({} if is_lora else {"algo": lora.method, "factor": lora.factor})
     values = {
         "ss_v2": base.version.startswith("sd_v2"),
         "ss_base_model_version": base.version,
-        "ss_network_module": base.network,
+        "ss_network_module": base.network if is_lora else "lycoris.kohya",
         "ss_network_dim": lora.rank,
         "ss_network_alpha": lora.alpha and plain_alpha(lora.alpha, lora.rank, lora),
         "ss_network_dropout": lora.dropout,
-        "ss_network_args": json.dumps({key: str(value) for key, value in convolutions.items() if value}),
+        "ss_network_args": json.dumps({key: str(value) for key, value in arguments.items() if value}),
         "ss_output_name": origin.job_id,
         "ss_sd_model_name": Path(origin.recipe.model.name).name,
         "ss_steps": origin.steps,

@@ -1,6 +1,7 @@
 """A trained LoRA, and its tensors under each format's names."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -8,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from trainer.adapters.adapter import Adapter, KohyaNames
+from trainer.adapters.adapter import Adapter, KohyaNames, is_within
 from trainer.adapters.lora.pairs import Pair, fuse_pairs
 from trainer.adapters.lora.read import read_pairs, read_tokens
 from trainer.adapters.lora.stacks import flattened, peft_stems
@@ -25,6 +26,7 @@ class LoraAdapter(Adapter):
     pairs: dict[str, Pair]
     configs: dict[str, dict[str, Any]]
     tokens: dict[str, TrainedTokens] = field(default_factory=dict)  # by the table's path
+    notes: Sequence[str] = ()
 
     @property
     def paths(self) -> list[str]:
@@ -50,8 +52,9 @@ class LoraAdapter(Adapter):
             tensors |= {f"{name}.{part}": tensor for part, tensor in parts.items()}
         return tensors
 
-    def verify(self, path: Path, names: KohyaNames) -> None:
-        pairs, others = read_pairs(path, {name: pair.rank for name, pair in self.pairs.items()}, names, self._stacks)
+    def verify(self, path: Path, names: KohyaNames, model: str | None = None) -> None:
+        ranks = {name: pair.rank for name, pair in self.pairs.items() if is_within(name, model)}
+        pairs, others = read_pairs(path, ranks, names, self._stacks)
         tokens = read_tokens(path)
         values = [
             *(side for pair in pairs.values() for side in (pair.down, pair.up)),
@@ -61,14 +64,15 @@ class LoraAdapter(Adapter):
             raise JobError("non_finite", f"{path.name} holds NaN or infinity")
         if not (
             set(others) == {table + PEFT_ENDING for table in self.tokens}
-            and pairs.keys() == self.pairs.keys()
+            and pairs.keys() == ranks.keys()
             and all(_same(pairs[at], self.pairs[at]) for at in pairs)
             and all(
-                tokens[at].ids == ids and torch.equal(tokens[at].rows, rows) for at, (ids, rows) in self.tokens.items()
+                tokens[at].ids == ids and torch.equal(tokens[at].rows, rows.float())
+                for at, (ids, rows) in self.tokens.items()
             )
         ):
             raise JobError("adapter_unusable", f"{path.name} does not read back as the trained adapter")
-        if not any(pair.up.any() and pair.down.any() for pair in pairs.values()):
+        if not any(pair.up.any() and pair.down.any() for pair in self.pairs.values()):
             raise JobError("adapter_unusable", "The trained adapter leaves the base model unchanged")
 
     @property
@@ -78,8 +82,8 @@ class LoraAdapter(Adapter):
 
 def _same(one: Pair, other: Pair) -> bool:
     return (
-        torch.equal(one.down, other.down)
-        and torch.equal(one.up, other.up)
+        torch.equal(one.down, other.down.float())
+        and torch.equal(one.up, other.up.float())
         and math.isclose(one.scale, other.scale, rel_tol=1e-6)
         and (one.magnitude is None) == (other.magnitude is None)
     )

@@ -6,8 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from trainer.adapters.lora.fused_linear import FrozenLinear, product
-from trainer.adapters.method import Draws, is_transposed
-from trainer.adapters.wrapper import Wrapper
+from trainer.adapters.wrapper import Draws, Wrapper, apply_weight, is_transposed, weight_shape
 from trainer.datasets.order import derive_seed
 
 _PLAIN = (nn.Linear, FrozenLinear, nn.Conv2d)
@@ -49,8 +48,7 @@ class AdaptedLayer(Wrapper):
         self.dropout = dropout
         self.rank, self.alpha, self.scale = rank, alpha, alpha / rank
         self._is_convolution = isinstance(base, nn.Conv2d)
-        # A layer of another class, such as one that came quantised, may keep its weight in any form.
-        shape = (base.out_features, base.in_features) if isinstance(base, nn.Linear) else self._weight.shape
+        shape = weight_shape(base)
         self.down = nn.Parameter(torch.zeros(rank, *shape[1:]))
         self.up = nn.Parameter(torch.zeros(shape[0], rank, *[1] * (len(shape) - 2)))
         self.magnitude = nn.Parameter(self._norms(self._weight).cpu()) if dora else None
@@ -69,7 +67,7 @@ class AdaptedLayer(Wrapper):
                 weight, down, up = (tensor.flatten(1) for tensor in (base.weight, self.down, self.up))
                 return product(x.movedim(1, -1), weight, base.bias, down, up, self.scale).movedim(-1, 1)
         result = base(x)
-        change = self._branch(dropped.to(self.down.dtype) if not torch.is_autocast_enabled(x.device.type) else dropped)
+        change = self._branch(dropped)
         if self.magnitude is None:
             return result.add(change, alpha=self.scale).to(result.dtype)
         frozen = result if dropped is x else base(dropped)
@@ -80,12 +78,8 @@ class AdaptedLayer(Wrapper):
         return self.base_layer.weight.T if is_transposed(self.base_layer) else self.base_layer.weight
 
     def _branch(self, x: Tensor) -> Tensor:
-        if not self._is_convolution:
-            return nn.functional.linear(nn.functional.linear(x, self.down), self.up)
-        base = self.base_layer
-        return nn.functional.conv2d(
-            nn.functional.conv2d(x, self.down, None, base.stride, base.padding, base.dilation), self.up
-        )
+        low = apply_weight(self.base_layer, x, self.down)
+        return nn.functional.conv2d(low, self.up) if self._is_convolution else nn.functional.linear(low, self.up)
 
     def _rescaled(self, magnitude: Tensor, frozen: Tensor, change: Tensor) -> Tensor:
         """DoRA: what giving each output of the merged weight its learned magnitude adds to the frozen layer's."""

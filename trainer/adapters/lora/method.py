@@ -1,8 +1,8 @@
 """Puts a LoRA on a model, with its initial weights and dropout derived from the seed."""
 
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any
 
@@ -11,17 +11,17 @@ from torch import nn
 
 from trainer.adapters.experts import ExpertStack
 from trainer.adapters.lora.adapter import LoraAdapter
-from trainer.adapters.lora.fused_linear import speed_up_frozen_layers
 from trainer.adapters.lora.layers import AdaptedLayer, SlotDropout
 from trainer.adapters.lora.pairs import Pair
 from trainer.adapters.lora.read import read_pairs, read_tokens
 from trainer.adapters.lora.spec import plain_alpha
 from trainer.adapters.lora.stacks import AdaptedStack
-from trainer.adapters.method import Adaptable, AdapterMethod, is_transposed
+from trainer.adapters.method import Adaptable, AdapterMethod, peft_targets, refuse_unused
 from trainer.adapters.new_tokens import PEFT_ENDING, TokenRows, TrainedTokens, add_token_rows
 from trainer.adapters.peft_rules import HEAD_WITH_TOKENS, refuse_dora_on_experts
-from trainer.adapters.targets import halves_of, shortest_endings
-from trainer.compat.experts import stack_names
+from trainer.adapters.precision import for_delivery
+from trainer.adapters.targets import shortest_endings
+from trainer.adapters.wrapper import is_transposed, switched_off
 from trainer.datasets.order import derive_seed
 from trainer.errors import JobError
 from trainer.recipe.schema import Lora
@@ -40,8 +40,6 @@ class LoraMethod(AdapterMethod):
         self, base: Adaptable, place: Callable[[nn.Module], None], quantise: Callable[[nn.Module], nn.Module] | None
     ) -> None:
         super().attach(base, place, quantise)
-        for model in self.models.values():
-            speed_up_frozen_layers(model)
         if self.settings.dora and any(path not in self.layers for fused in self.kohya_names.values() for path in fused):
             raise JobError("recipe_invalid", "With lora.dora, target all of the layers that kohya's format fuses")
 
@@ -81,19 +79,11 @@ class LoraMethod(AdapterMethod):
             for side, parameter in layer.named_parameters(recurse=False)
         }
 
-    @contextmanager
-    def disabled(self) -> Iterator[None]:
-        layers = [*self.layers.values(), *self._tables.values()]
-        for layer in layers:
-            layer.is_enabled = False
-        try:
-            yield
-        finally:
-            for layer in layers:
-                layer.is_enabled = True
+    def disabled(self) -> AbstractContextManager[None]:
+        return switched_off([*self.layers.values(), *self._tables.values(), *self.assistant])
 
     def adapter(self) -> LoraAdapter:
-        values = {name: parameter.detach().to("cpu", copy=True) for name, parameter in self.parameters().items()}
+        values, notes = for_delivery(self.parameters(), self.settings.save_precision)
         pairs = {
             path: Pair(values[f"{path}.down"], values[f"{path}.up"], layer.alpha, values.get(f"{path}.magnitude"))
             for path, layer in self.layers.items()
@@ -101,7 +91,7 @@ class LoraMethod(AdapterMethod):
         tokens = {
             path: TrainedTokens(table.ids.tolist(), values[f"{path}.rows"]) for path, table in self._own_tables.items()
         }
-        return LoraAdapter(pairs, self._configs, tokens)
+        return LoraAdapter(pairs, self._configs, tokens, notes)
 
     def start_from(self, path: Path) -> None:
         """Begin with the file's effect on the model, whatever its alpha. Layers that it lacks start as usual."""
@@ -109,10 +99,7 @@ class LoraMethod(AdapterMethod):
         stacks = {name: len(layer.down) for name, layer in self.layers.items() if isinstance(layer, AdaptedStack)}
         pairs, others = read_pairs(path, ranks, self.kohya_names, stacks)
         unused = [key for key in others if key.removesuffix(PEFT_ENDING) not in self._own_tables]
-        if unused := unused or [name for name in pairs if name not in ranks]:
-            problem = f"{len(unused)} tensors for layers that this recipe does not train, such as {unused[0]}"
-            advice = "Check model.name, lora.targets, lora.new_tokens, lora.text_encoder and lora.conv_rank."
-            raise JobError("recipe_invalid", f"lora.init_from has {problem}. {advice}")
+        refuse_unused(unused or [name for name in pairs if name not in ranks])
         for name, pair in pairs.items():
             if (pair.magnitude is not None) != self.settings.dora:
                 raise JobError("recipe_invalid", "lora.dora must be set as it was for lora.init_from")
@@ -138,13 +125,10 @@ def _peft_config(model: nn.Module, paths: Sequence[str], settings: Lora) -> dict
     """It goes into the exported files, so it names only what is used: older loaders refuse unknown fields."""
     modules = dict(model.named_modules())
     stacks = [path for path, layer in modules.items() if isinstance(layer, ExpertStack)]
-    fused = [*stacks, *(f"{path}.{name}" for path, layer in modules.items() for name in stack_names(layer))]
-    # Among `target_modules`, PEFT takes a name such as `up_proj` to mean the experts too.
-    misread = [half for path in fused for half in halves_of(path)]
     config: dict[str, Any] = {
         "r": settings.rank,
         "lora_alpha": _whole(settings.alpha or settings.rank),
-        "target_modules": shortest_endings([path for path in paths if path not in stacks], [*modules, *misread]),
+        "target_modules": peft_targets(model, paths),
         "lora_dropout": 0.0,
         "fan_in_fan_out": any(is_transposed(model.get_submodule(path)) for path in paths),
     }

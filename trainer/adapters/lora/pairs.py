@@ -36,7 +36,7 @@ def fuse_pairs(pairs: Mapping[str, Pair], members: Mapping[str, int]) -> Pair:
     """One pair with exactly the effect of the `members`: their ranks add up, and so must their alphas."""
     trained = [pairs[path] for path in members if path in pairs]
     up = torch.block_diag(
-        *(pairs[path].up if path in pairs else torch.zeros(rows, 0) for path, rows in members.items())
+        *(pairs[path].up if path in pairs else trained[0].up.new_zeros(rows, 0) for path, rows in members.items())
     )
     magnitudes = [pair.magnitude for pair in trained if pair.magnitude is not None]
     magnitude = torch.cat(magnitudes) if magnitudes else None

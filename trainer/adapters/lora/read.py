@@ -1,8 +1,6 @@
 """Reads a LoRA file of any of the three layouts."""
 
-import json
 import math
-import re
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -12,8 +10,7 @@ from safetensors import safe_open
 from torch import Tensor
 
 from trainer.adapters.adapter import KohyaNames
-from trainer.adapters.formats import diffusers
-from trainer.adapters.formats.kohya import plain_name
+from trainer.adapters.formats.reading import AdapterFile, config_beside, stated_for
 from trainer.adapters.lora.pairs import Pair
 from trainer.adapters.lora.stacks import peft_stems, stacked
 from trainer.adapters.new_tokens import PEFT_ENDING, TrainedTokens
@@ -35,31 +32,27 @@ def read_pairs(
 
     `stacks` has the number of experts for those of the layers that are stacks of them, in the model's order.
     """
-    with safe_open(path, "pt") as file:
-        tensors = {key: file.get_tensor(key).float() for key in file.keys()}  # noqa: SIM118
-        header = json.loads((file.metadata() or {}).get(diffusers.METADATA_KEY, "{}"))
-    shared, stacks = {} if header else _config_beside(path), stacks or {}
+    file = AdapterFile(path)
+    tensors, shared, stacks = file.tensors, file.shared_config, stacks or {}
 
     pairs: dict[str, Pair] = {}
     for layer, stem in peft_stems(matching(list(stacks), shared.get("target_parameters") or [], ())).items():
         if pair := _take(tensors, stem, layer, shared, stacks[layer]):
             pairs[layer] = pair
     for name, members in names.items():
-        if pair := _take(tensors, name, "", {}):
+        if pair := _take(tensors, file.spelling_of(name), "", {}):
             pairs |= _split(pair, members, ranks) if len(members) > 1 else dict.fromkeys(members, pair)
     for layer in ranks:
-        model, _, inner = layer.partition(".")
-        own = {key.removeprefix(f"{model}."): value for key, value in header.items() if key.startswith(f"{model}.")}
-        spellings = (layer, f"{model}.text_model.{inner}", f"base_model.model.{inner}", f"diffusion_model.{inner}")
-        for stem in (*spellings, plain_name("lora_unet", inner), inner):
-            if layer not in pairs and (pair := _take(tensors, stem, layer, own or shared)):
+        config = file.config_of(layer)
+        for stem in file.stems(layer):
+            if layer not in pairs and (pair := _take(tensors, stem, layer, config)):
                 pairs[layer] = pair
     return pairs, sorted(tensors)
 
 
 def read_tokens(path: Path) -> dict[str, TrainedTokens]:
     """By the path of each table that the file has rows for."""
-    stated = _config_beside(path).get("trainable_token_indices") or {}
+    stated = config_beside(path).get("trainable_token_indices") or {}
     found = {}
     with safe_open(path, "pt") as file:
         for key in file.keys():  # noqa: SIM118
@@ -72,11 +65,6 @@ def read_tokens(path: Path) -> dict[str, TrainedTokens]:
     return found
 
 
-def _config_beside(path: Path) -> dict[str, Any]:
-    beside = path.with_name("adapter_config.json")
-    return json.loads(beside.read_bytes()) if beside.exists() else {}
-
-
 def _take(
     tensors: dict[str, Tensor], stem: str, layer: str, config: Mapping[str, Any], experts: int = 0
 ) -> Pair | None:
@@ -85,9 +73,8 @@ def _take(
             rank, remainder = divmod(len(tensors[stem + down]), experts or 1)
             if remainder:  # it is for another model, and its keys stay unused
                 return None
-            patterns = (config.get("alpha_pattern") or {}).items()
-            stated = (alpha for pattern, alpha in patterns if re.fullmatch(rf"(.*\.)?({pattern})", layer))
-            alpha = float(tensors.pop(f"{stem}.alpha", next(stated, config.get("lora_alpha", rank))))
+            stated = stated_for(layer, config.get("alpha_pattern"), config.get("lora_alpha", rank))
+            alpha = float(tensors.pop(f"{stem}.alpha", stated))
             if config.get("use_rslora"):
                 alpha *= math.sqrt(rank)
             magnitude = next((tensors.pop(stem + end).flatten() for end in _MAGNITUDES if stem + end in tensors), None)

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Sequence
 
-from trainer.adapters.spec import MethodSpec
+from trainer.adapters.spec import MethodSpec, layer_rank
 from trainer.recipe.schema import Lora
 
 
@@ -20,8 +20,7 @@ class LoraSpec(MethodSpec):
             experts, outputs, inputs = weight
             return [(experts, settings.rank, inputs), (experts, outputs, settings.rank)]
         outputs, inputs, *kernel = weight
-        is_wide_convolution = any(side > 1 for side in kernel)
-        rank = settings.conv_rank if settings.conv_rank and is_wide_convolution else settings.rank
+        rank = layer_rank(weight, settings)
         pair: list[tuple[int, ...]] = [(rank, inputs, *kernel), (outputs, rank, *[1 for _ in kernel])]
         return [*pair, (outputs,)] if settings.dora else pair
 

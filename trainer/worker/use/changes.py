@@ -11,8 +11,9 @@ from torch import Tensor, nn
 
 from trainer.adapters.lora.pairs import Pair
 from trainer.adapters.lora.read import read_pairs, read_tokens
-from trainer.adapters.method import is_transposed
+from trainer.adapters.lycoris.factors import Factors, read_factors
 from trainer.adapters.new_tokens import PEFT_ENDING, TrainedTokens
+from trainer.adapters.wrapper import is_transposed
 from trainer.compat.experts import stack_names
 from trainer.errors import JobError
 
@@ -42,21 +43,24 @@ def read_effects(path: Path, models: Mapping[str, Any]) -> dict[str, Effect]:
         for stack in stack_names(layer)
     }
     pairs, others = read_pairs(path, dict.fromkeys([*layers, *stacks], 0), {}, stacks)
+    products: dict[str, Factors] = {}
+    if others and not pairs:
+        products, others = read_factors(path, layers, {})
     tokens = {table: rows for table, rows in read_tokens(path).items() if table in layers}
     if unknown := sorted(set(others) - {table + PEFT_ENDING for table in tokens}):
         raise JobError("cannot_merge", f"The adapter has {len(unknown)} tensors of no known use, such as {unknown[0]}")
 
     effects = {name: Effect() for name in models}
-    for at, pair in pairs.items():
-        if at in stacks:
+    for at, part in (pairs | products).items():
+        if isinstance(part, Pair) and at in stacks:
             holder, _, stack = at.rpartition(".")
             name, inner, layer = layers[holder]
-            effects[name].changes[f"{inner}.{stack}"] = partial(_add_to_experts, pair, layer.is_transposed)
+            effects[name].changes[f"{inner}.{stack}"] = partial(_add_to_experts, part, layer.is_transposed)
             continue
         name, inner, layer = layers[at]
         if not (isinstance(layer, nn.Linear | nn.Conv2d) or is_transposed(layer)):
             raise JobError("cannot_merge", f"The adapter is on {at}, a {type(layer).__name__}")
-        effects[name].changes[f"{inner}.weight"] = partial(_add, pair, is_transposed(layer))
+        effects[name].changes[f"{inner}.weight"] = partial(_add, part, is_transposed(layer))
         if hasattr(models[name], "get_output_embeddings") and layer is models[name].get_output_embeddings():
             effects[name].unties_head = len(names_of(layer.weight, models[name])) > 1
     for table, rows in tokens.items():
@@ -70,20 +74,28 @@ def names_of(weight: Tensor, model: nn.Module) -> list[str]:
     return [name for name, other in model.named_parameters(remove_duplicate=False) if other is weight]
 
 
-def _add(pair: Pair, has_inputs_first: bool, weight: Tensor) -> Tensor:
+def _add(part: Pair | Factors, has_inputs_first: bool, weight: Tensor) -> Tensor:
     """The sum is made in fp32, and rounded once."""
-    by_output, down, up = weight.T if has_inputs_first else weight, pair.down.flatten(1), pair.up.flatten(1)
-    if (len(up), down.size(1)) != (len(by_output), by_output[0].numel()):
+    by_output = weight.T if has_inputs_first else weight
+    if isinstance(part, Factors):
+        outputs, inputs = (change := part.change()).shape
+    else:
+        outputs, inputs = len(part.up), part.down[0].numel()
+    if (outputs, inputs) != (len(by_output), by_output[0].numel()):
         raise JobError("cannot_merge", f"The adapter does not fit a stored weight of shape {list(weight.shape)}")
-    step = max(WEIGHTS_AT_ONCE // down.size(1), 1)
-    for rows in (slice(start, start + step) for start in range(0, len(up), step)):
-        merged = torch.addmm(by_output[rows].flatten(1).float(), up[rows], down, alpha=pair.scale)
-        if pair.magnitude is not None:
-            merged *= (pair.magnitude[rows] / merged.norm(dim=1))[:, None]
+    step = max(WEIGHTS_AT_ONCE // inputs, 1)
+    for rows in (slice(start, start + step) for start in range(0, outputs, step)):
+        frozen = by_output[rows].flatten(1).float()
+        merged = frozen + change[rows] if isinstance(part, Factors) else _with_pair(frozen, part, rows)
         if not all(abs(end) <= torch.finfo(weight.dtype).max for end in merged.aminmax()):
             raise JobError("cannot_merge", f"A merged weight is NaN, or too large for {weight.dtype}")
         by_output[rows] = merged.view(by_output[rows].shape)
     return weight
+
+
+def _with_pair(frozen: Tensor, pair: Pair, rows: slice) -> Tensor:
+    merged = torch.addmm(frozen, pair.up.flatten(1)[rows], pair.down.flatten(1), alpha=pair.scale)
+    return merged if pair.magnitude is None else merged * (pair.magnitude[rows] / merged.norm(dim=1))[:, None]
 
 
 def _add_to_experts(pair: Pair, has_inputs_first: bool, stack: Tensor) -> Tensor:

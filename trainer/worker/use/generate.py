@@ -40,7 +40,7 @@ def generate(request: Generate, link: Link) -> Sampled:
         model.to(device.place)
 
     def place(model: nn.Module) -> None:
-        if model is next(iter(method.models.values())):
+        if model in method.main_models:
             memory.place_main(model, move)
         else:
             move(model)

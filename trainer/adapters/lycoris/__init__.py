@@ -1,0 +1,1 @@
+"""LoKr and LoHa, the two methods of LyCORIS that ComfyUI and the web UIs read."""

@@ -1,0 +1,103 @@
+"""What an adapter's file holds, told from its header and its configuration. No weights are loaded."""
+
+import json
+import math
+import re
+import struct
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from safetensors import safe_open
+
+from trainer.files import DIFFUSERS_CONFIG_KEY
+
+# For each method, the ending of a tensor that every layer has once. Unless it is `lokr_w2`, its rows are the rank.
+_MARKS = {
+    "lora": re.compile(r"\.lora_A\..*|\.lora[_a-z]*[._]down\.weight"),
+    "lokr": re.compile(r"\.lokr_w2(_b)?$"),
+    "loha": re.compile(r"\.hada_w1_b$"),
+}
+_WIDE = re.compile(r"[._](conv[12]?|in_layers_2|out_layers_3|op)$")  # LyCORIS stores a kernel flattened
+_OF_EXPERTS = re.compile(r"\.experts(\.base_layer)?$")
+_NUMBERS = {"F64": "<d", "F32": "<f", "F16": "<e", "I64": "<q", "I32": "<i"}
+
+
+class StoredLayer(NamedTuple):
+    """One layer's part of the file."""
+
+    stem: str
+    rank: int | None  # a LoKr of two whole matrices has none, and the pairs of fused experts are stored as one
+    is_wide: bool  # a convolution of more than 1x1
+
+
+@dataclass(frozen=True)
+class Contents:
+    """`method` is None if the file is no adapter of a known kind."""
+
+    path: Path
+    method: str | None
+    layers: list[StoredLayer]
+    shapes: Mapping[str, list[int]]
+    metadata: Mapping[str, str]
+    config: Mapping[str, Any]  # PEFT's, for the main model
+
+    def ranks(self, wide: bool) -> set[int]:
+        return {layer.rank for layer in self.layers if layer.rank and layer.is_wide == wide}
+
+    def rank(self) -> int | None:
+        """Of the layers that are no wide convolutions. kohya's format may fuse up to four of them into one."""
+        ranks, stated = self.ranks(wide=False), str(self.config.get("r") or self.metadata.get("ss_network_dim"))
+        is_fused = all(re.search(r"(qkv|linear1)$", layer.stem) for layer in self.layers)
+        if stated.isdecimal() and int(stated) and (is_fused or not ranks):
+            return int(stated)
+        whole = [max(shape[:2]) for key, shape in self.shapes.items() if key.endswith(".lokr_w2")]
+        return min(ranks) if ranks else math.ceil(max(whole, default=0) / 2) or None
+
+    def scale(self, wide: bool) -> float:
+        """Alpha over rank, of the first such layer."""
+        layer = next((layer for layer in self.layers if layer.rank and layer.is_wide == wide), None)
+        if not (layer and layer.rank):
+            return 1.0
+        if (key := f"{layer.stem}.alpha") in self.shapes:
+            return _number(self.path, key) / layer.rank
+        patterns = (self.config.get("alpha_pattern") or {}).items()
+        own = (alpha for ending, alpha in patterns if layer.stem.endswith(f".{ending}"))
+        alpha = next(own, self.config.get("lora_alpha") or self.config.get("alpha") or layer.rank)
+        return alpha / (math.sqrt(layer.rank) if self.config.get("use_rslora") else layer.rank)
+
+
+def read_contents(path: Path, config: Mapping[str, Any]) -> Contents:
+    """`config` is the one beside the file. Raises `SafetensorError`."""
+    with safe_open(path, "numpy") as file:
+        shapes = {key: file.get_slice(key).get_shape() for key in file.keys()}  # noqa: SIM118
+        metadata = file.metadata() or {}
+    header = json.loads(metadata.get(DIFFUSERS_CONFIG_KEY, "{}"))
+    own = {key.partition(".")[2]: value for key, value in header.items() if not key.startswith("text_encoder")}
+    for method, mark in _MARKS.items():
+        if marked := {key: found for key in shapes if (found := mark.search(key)) and shapes[key]}:
+            layers = [_layer(method, key, key[: found.start()], shapes[key]) for key, found in marked.items()]
+            return Contents(path, method, layers, shapes, metadata, own or config)
+    return Contents(path, None, [], shapes, metadata, config)
+
+
+def is_of_experts(stem: str) -> bool:
+    return bool(_OF_EXPERTS.search(stem))
+
+
+def _layer(method: str, key: str, stem: str, shape: list[int]) -> StoredLayer:
+    is_wide = math.prod(shape[2:]) > 1 or (method != "lora" and bool(_WIDE.search(stem)))
+    return StoredLayer(stem, None if key.endswith(".lokr_w2") or is_of_experts(stem) else shape[0], is_wide)
+
+
+def _number(path: Path, key: str) -> float:
+    """Read by hand, since kohya may store an alpha in bf16, which numpy lacks."""
+    with path.open("rb") as file:
+        about = json.loads(file.read(int.from_bytes(file.read(8), "little")))[key]
+        start, end = about["data_offsets"]
+        file.seek(start, 1)
+        data = file.read(end - start)
+    if about["dtype"] == "BF16":  # the upper half of an fp32
+        return struct.unpack("<f", b"\0\0" + data)[0]
+    return struct.unpack(_NUMBERS[about["dtype"]], data)[0]
