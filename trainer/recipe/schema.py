@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 from urllib.parse import urlsplit
 
-from pydantic import Field, JsonValue, field_validator, model_validator
+from pydantic import Field, JsonValue, SerializerFunctionWrapHandler, field_validator, model_serializer, model_validator
 
 from trainer.recipe.documents import apply_overrides, parse_overrides, read_settings
 from trainer.recipe.ids import check_job_id
@@ -26,7 +26,8 @@ Positive = Annotated[float, Field(gt=0)]
 Fraction = Annotated[float, Field(ge=0, lt=1)]
 Repeats = Annotated[int, Field(ge=1, le=100_000)]
 Pixels = Annotated[int, Field(ge=16, le=8192)]
-Rank = Annotated[int, Field(ge=1, le=4096)]
+MOST_RANK = 4096
+Rank = Annotated[int, Field(ge=1, le=MOST_RANK)]
 Timestep = Annotated[int, Field(ge=0, le=1000)]
 LabelName = Annotated[str, Field(pattern=r"^[A-Za-z0-9][A-Za-z0-9_.-]{0,62}$")]
 LabelValue = Annotated[str, Field(max_length=255)]
@@ -85,7 +86,7 @@ class Model(Section):
     text_encoder_2: Text | None = None
     """Images: likewise the second, such as Flux's `t5xxl`."""
     assistant_adapter: Added[Text | None] = None
-    """A LoRA that is applied while a distilled model trains, and is left out of the samples and the result."""
+    """A LoRA that is on only while a distilled model trains: a file, a URL or the Hub's `owner/repo/x.safetensors`."""
 
 
 class Subset(Section):
@@ -121,7 +122,7 @@ class Data(Section):
     repeats: Repeats | None = None
     """Times that each sample of `source` is seen in an epoch. Default: from a `10_name` folder, else 1."""
     subsets: Selector[Annotated[list[Subset], Field(max_length=1000)]] = []
-    """More sources, each a `source` with its own `repeats`, `caption(s)`, `masks`, `columns` and `regularisation`."""
+    """More sources, each with its own `repeats`, `caption(s)`, `masks`, `control`, `columns` and `regularisation`."""
     regularisation: Input[Text | None] = None
     """Images of the general class, repeated to match the training images in number."""
     regularisation_caption: Text | None = None
@@ -168,6 +169,8 @@ class Data(Section):
     """Text: tokens per sample, without its images'. Longer plain text is split; a chat is cut, with a warning."""
     validation: Input[Annotated[Fraction | Text | None, Field(union_mode="left_to_right")]] = None
     """Another source, or the fraction of `source` to hold out."""
+    validation_control: Added[Input[Controls | None]] = None
+    """Editing: the control images of `validation`, if that is a source. Default: they are among those of `control`."""
     columns: dict[Role, Text] = {}
     """The column for each role, such as `{prompt: ticket, completion: reply}` or `{image: file, caption: words}`."""
     template: Text = "auto"
@@ -229,7 +232,7 @@ class Lora(Section):
     method: Added[Literal["lora", "lokr", "loha"]] = "lora"
     """LoRA, or LyCORIS' Kronecker (LoKr) or Hadamard (LoHa) product."""
     factor: Added[Count | None] = None
-    """LoKr: the greatest side of the smaller matrix. Default: the most even split."""
+    """LoKr: the side of the first matrix, or the nearest below it that divides a layer's. Default: an even split."""
     rank: Rank = 16
     """Rank of each adapter pair."""
     alpha: Positive | None = None
@@ -261,6 +264,24 @@ class Lora(Section):
         if value == "all-linear":
             return "auto"
         return value.split(",") if isinstance(value, str) and value != "auto" else value
+
+    @model_validator(mode="after")
+    def _suits_method(self) -> Self:
+        if self.factor and self.method != "lokr":
+            raise ValueError("lora.factor needs lora.method: lokr")
+        for name in ("dora", "rslora", "new_tokens"):
+            if self.method != "lora" and getattr(self, name):
+                raise ValueError(f"lora.{name} cannot be used with lora.method: {self.method}")
+        return self
+
+    def leaves_to_file(self, name: str) -> bool:
+        """Whether `init_from` decides this setting, whose default does not show that it was left out."""
+        return bool(self.init_from) and name in ("rank", "text_encoder") and name not in self.model_fields_set
+
+    @model_serializer(mode="wrap")
+    def _stay_open(self, dump: SerializerFunctionWrapHandler) -> Any:
+        """A recipe that is stored or sent leaves out what it left out."""
+        return {name: value for name, value in dump(self).items() if not self.leaves_to_file(name)}
 
 
 class Train(Section):
@@ -496,9 +517,9 @@ class Samples(Section):
     guidance: Annotated[float, Field(ge=0)] | None = None
     """Images: guidance scale. Default: by family."""
     size: tuple[Pixels, Pixels] | None = None
-    """Images: width and height. Default: a square of the training resolution."""
+    """Images: width and height. Default: the training resolution, as a square or in the control's shape."""
     control: Added[Input[Controls | None]] = None
-    """Editing, and video from an image: the images that every prompt is given. Default: those of the first sample."""
+    """Editing, and video from an image: what every prompt is given; frozen with the data. Default: the first sample's."""
     frames: Added[Frames | None] = None
     """Video: the length of a sample. Default: the longest that is trained."""
 

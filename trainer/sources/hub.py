@@ -62,6 +62,29 @@ def find_commit(name: str, revision: str | None) -> str:
     raise JobError("model_invalid", f"{name} is no folder here, and no model that the hub will serve")
 
 
+def split_file(name: str) -> tuple[str, str] | None:
+    """The repository and the file, if it is named as `owner/name/file.safetensors`."""
+    match = re.fullmatch(r"([^/]+/[^/]+)/(.+\.safetensors)", name)
+    return (match[1], match[2]) if match else None
+
+
+def find_file_commit(name: str, file: str) -> str:
+    """The file is not downloaded. Without the Hub, a cached copy decides."""
+    from huggingface_hub import constants, get_hf_file_metadata, hf_hub_url
+
+    if (ready := ready_snapshot(name, None)) and (ready / file).exists():
+        return ready.name
+    try:
+        return str(get_hf_file_metadata(hf_hub_url(name, file), timeout=_ANSWER_SECONDS).commit_hash)
+    except Exception as error:
+        is_refused = isinstance(error, ValueError) or status_of(error) in (401, 403, 404)
+        if not is_refused and (cached := cached_snapshot(name, None)) and (cached / file).exists():
+            return cached.name
+        if is_refused or constants.HF_HUB_OFFLINE:
+            raise JobError("model_invalid", f"{name}/{file} is no file here, and none that the hub serves") from None
+        raise JobError("source_unavailable", f"Cannot reach the hub for {name}: {describe(error)}") from None
+
+
 def quieten() -> None:
     from huggingface_hub import utils
 

@@ -1,4 +1,4 @@
-"""Z-Image. Its distilled Turbo form loads too, but nothing here preserves the distillation."""
+"""Z-Image, and its distilled Turbo form, which is trained under `model.assistant_adapter`."""
 
 from collections.abc import Sequence
 

@@ -1,8 +1,10 @@
 """Z-Image, as the supervisor knows it."""
 
+import re
 from typing import ClassVar
 
 from trainer.models.image.spec import FLOW_SETTINGS, ImageSpec
+from trainer.models.spec import ModelFiles
 
 
 class ZImageSpec(ImageSpec):
@@ -20,6 +22,10 @@ class ZImageSpec(ImageSpec):
     }
     joint_layers = ("layers.",)
     single_file_signs: ClassVar = {"noise_refiner.": "Tongyi-MAI/Z-Image"}
+
+    def is_distilled(self, model: ModelFiles, name: str) -> bool:
+        """Turbo has the base model's layout, so only its name tells. De-Turbo has had the distillation undone."""
+        return bool(re.search(r"(?<!de[-_])(?<!de)turbo[^/]*(/snapshots/\w+)?$", name, re.IGNORECASE))
 
     def is_denoiser_target(self, path: str, convolutions: bool) -> bool:
         return path.startswith("transformer.layers.") and "adaLN" not in path

@@ -15,6 +15,7 @@ from trainer.recipe.paths import value_at
 from trainer.recipe.schema import Lora, Recipe
 from trainer.sources.adapter_headers import Contents, is_of_experts
 from trainer.sources.base_models import BaseModel
+from trainer.sources.hub import split_file
 from trainer.sources.starting_adapters import staged_contents, starting_rank
 
 _OF_TEXT_ENCODERS = ("text_encoder", "lora_te")
@@ -34,7 +35,7 @@ def check_adapters(recipe: Recipe, family: FamilySpec, layout: BaseModel, models
     if lora.dora and is_of_text:
         warnings.append("vLLM refuses a DoRA adapter. To serve this one there, `train-lora merge` it first.")
     elif lora.dora:
-        warnings.append("A1111 applies a DoRA file wrongly, since it takes the magnitudes along the other axis.")
+        warnings.append("A1111 applies a DoRA file wrongly, since it scales a weight's inputs and not its outputs.")
     if lora.method != "lora" and is_of_text:
         warnings.append(f"vLLM and llama.cpp load no {lora.method} adapter. For them, `train-lora merge` it first.")
     return warnings
@@ -61,7 +62,7 @@ def settings_from_file(folder: Path, recipe: Recipe, family: FamilySpec, layout:
 
 
 def _check_assistant(model: BaseModel) -> None:
-    if not (model.file or model.hub_file):
+    if not (model.file or split_file(model.name)):
         advice = "On the hub, that is owner/repo/file.safetensors."
         raise JobError("model_invalid", f"model.assistant_adapter must be one .safetensors file. {advice}")
     if model.file and not any(re.search(r"lora_A\.|[._]down\.weight", key) for key in model.shapes(ASSISTANT)):

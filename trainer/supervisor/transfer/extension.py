@@ -106,7 +106,9 @@ def extended(origin: Origin, recipe: Recipe) -> Frozen:
 
     known = {key: value for key, value in earlier.settings.items() if key in (*_LENGTH, "train.learning_rate")}
     settled = earlier.resolved | known
-    resolved = {key: value for key, value in settled.items() if value_at(recipe, key) in (None, "auto")}
+    resolved = {
+        key: value for key, value in settled.items() if value_at(recipe, key) in (None, "auto", value_at(DEFAULTS, key))
+    }
     total = earlier.total_steps
     if train.steps or train.epochs:
         resolved = {key: value for key, value in resolved.items() if key not in _LENGTH}

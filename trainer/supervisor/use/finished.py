@@ -2,13 +2,14 @@
 
 import shutil
 from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from trainer.contracts.messages import WorkerSpec
 from trainer.datasets.frozen import Dataset
 from trainer.errors import JobError
-from trainer.files import ignore
+from trainer.files import ASSISTANT, ignore
 from trainer.job.blobs import fetch_artifacts
 from trainer.job.frozen import Frozen
 from trainer.job.inputs import load_inputs
@@ -50,6 +51,8 @@ def find_finished(job: Job, step: int | None, changes: Mapping[str, Any], change
 def bring_here(finished: Finished, scratch: Path, out: Path) -> tuple[WorkerSpec, str]:
     """The worker's spec, and the file of the adapter's weights. A hub model is left for the worker to download."""
     job, recipe, frozen, files = finished
+    # Only training applies the assistant adapter.
+    frozen = replace(frozen, parts={key: part for key, part in frozen.parts.items() if key != f"model.{ASSISTANT}"})
     identity = JobIdentity(recipe, job.store, scratch)
     identity.frozen, identity.inputs.dataset = frozen, (dataset := Dataset(scratch / "dataset"))
     try:

@@ -12,6 +12,7 @@ from trainer.adapters.method import AdapterMethod
 from trainer.adapters.registry import choose_method
 from trainer.contracts.messages import Sampled
 from trainer.contracts.use import Generate
+from trainer.datasets.clips.video import save_sample
 from trainer.datasets.frozen import Dataset
 from trainer.recipe.paths import with_values
 from trainer.recipe.schema import Recipe
@@ -59,5 +60,5 @@ def generate(request: Generate, link: Link) -> Sampled:
         made = memory.with_room(partial(family.generate, prompt, request.seed, recipe.samples, link.tick))
     if isinstance(made, str):
         return Sampled(spec.total_steps, prompt, text=made)
-    made.save(path := Path(spec.out) / "picture.png")
+    path = save_sample(made, Path(spec.out) / "picture")
     return Sampled(spec.total_steps, prompt, path=str(path))
