@@ -15,7 +15,7 @@ from trainer.adapters.experts import ExpertStack, QuantisedStack
 from trainer.adapters.lora.fused_linear import speed_up_frozen_layers
 from trainer.adapters.lora.pairs import Pair
 from trainer.adapters.targets import halves_of, select_targets, shortest_endings
-from trainer.adapters.wrapper import Draws, Wrapper, is_transposed, switched_off
+from trainer.adapters.wrapper import Draws, is_transposed, switched_off
 from trainer.compat.experts import stack_names
 from trainer.errors import JobError
 from trainer.files import ASSISTANT
@@ -84,13 +84,6 @@ class AdapterMethod(ABC):
         for model in self.models.values():
             speed_up_frozen_layers(model)
         self.kohya_names = base.kohya_names(self.paths)
-
-    def detach(self) -> None:
-        """Puts every frozen layer back. Quantisation and the rows of new tokens are not undone."""
-        for model in self.models.values():
-            for path, layer in reversed(list(model.named_modules())):  # the inner wrappers first
-                if isinstance(layer, Wrapper):
-                    model.set_submodule(path, layer.base_layer)
 
     def unassisted(self) -> AbstractContextManager[None]:
         """Within it, the models compute what the delivered adapter will, without `model.assistant_adapter`."""

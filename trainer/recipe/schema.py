@@ -519,7 +519,7 @@ class Samples(Section):
     size: tuple[Pixels, Pixels] | None = None
     """Images: width and height. Default: the training resolution, as a square or in the control's shape."""
     control: Added[Input[Controls | None]] = None
-    """Editing, and video from an image: what every prompt is given; frozen with the data. Default: the first sample's."""
+    """Editing, and video from an image: what each prompt is given, frozen with the data. Default: a sample's."""
     frames: Added[Frames | None] = None
     """Video: the length of a sample. Default: the longest that is trained."""
 

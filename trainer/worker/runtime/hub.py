@@ -1,5 +1,6 @@
 """Downloads a hub model's weights. It runs in the worker so that a download that hangs can be killed."""
 
+import glob
 from collections.abc import Callable, Collection, Mapping
 from pathlib import Path
 
@@ -18,6 +19,8 @@ def gather_model(
         if "path" in place:
             return Path(place["path"])
         link.phase("download")
-        return download(place["name"], place["commit"], wanted, lambda count: link.send(Downloaded(count)))
+        file = place.get("file", "")
+        wanted = [glob.escape(file)] if file else wanted
+        return download(place["name"], place["commit"], wanted, lambda count: link.send(Downloaded(count))) / file
 
     return find(model, patterns(weights)), {name: find(place, COMPONENT_FILES) for name, place in weights.items()}
