@@ -1,7 +1,7 @@
 """Reads a recipe's data, checks all of it, and leaves it in frozen form."""
 
 import shutil
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import chain
 from pathlib import Path
@@ -10,9 +10,11 @@ from trainer.contracts.editions import EDITION, FIRST_EDITION
 from trainer.datasets.findings import Findings, Sample
 from trainer.datasets.first_edition import first_edition_kind
 from trainer.datasets.frozen import SPLITS, Dataset
-from trainer.datasets.kind import DataKind, Source
+from trainer.datasets.images.controls import keep_sample_controls, listed
+from trainer.datasets.images.pairing import ControlSource, pair, part_mixed
+from trainer.datasets.kind import DataKind, Source, Timing
 from trainer.datasets.order import derive_seed, permutation
-from trainer.datasets.registry import detect_kind
+from trainer.datasets.registry import detect_kind, one_kind
 from trainer.errors import JobError
 from trainer.files import OnBytes, ignore
 from trainer.recipe.schema import Data, Subset
@@ -47,24 +49,27 @@ def stage_dataset(
     edition: int = EDITION,
     commits: Mapping[str, str] | None = None,
     objective: str = "auto",
+    video: Callable[[], Timing | None] = lambda: None,
+    shown: str | Sequence[str] | None = None,
 ) -> Staged:
     """`on_bytes` hears 0 for work that downloads nothing. Media are not decoded again if `is_checked(digest)`.
 
-    Datasets on the Hub are read at `commits`, which an earlier reading left in its findings.
+    Datasets on the Hub are read at `commits`, which an earlier reading left in its findings. `shown` is
+    `samples.control`, which is frozen with the data.
     """
     shutil.rmtree(folder, ignore_errors=True)
-    reader = _Reader(data, folder, on_bytes, skip, guard, edition, objective)
+    reader = _Reader(data, folder, on_bytes, skip, guard, edition, objective, video)
     dataset, findings = reader.dataset, reader.findings
     findings.commits.update(commits or {})
-    held_out = [Subset(source=data.validation, caption=data.caption)] if isinstance(data.validation, str) else []
+    held_out = _validation_subsets(data)
     for split, subsets in zip(SPLITS, (data.all_subsets, held_out), strict=True):
         samples = chain.from_iterable(reader.read(subset, split) for subset in subsets)
         dataset.write(split, _ticking(samples, on_bytes))
+    for source in reader.controls.values():
+        source.report_unused(findings)
+    findings.refusals += keep_sample_controls(listed(shown), reader.fetch, dataset)
     shutil.rmtree(folder / "sources", ignore_errors=True)
-    if len(reader.kinds) > 1:
-        held = " and ".join(sorted(kind.name for kind in reader.kinds))
-        raise JobError("data_invalid", f"The data's sources must all hold one kind of data. They hold {held}.")
-    [kind] = reader.kinds
+    kind = one_kind(reader.kinds)
     if data.skip_bad:  # first, so that the rest trains as it would have without the bad files
         _leave_out_bad(dataset, kind, findings, on_bytes, needs_validation=bool(held_out))
     kind.sort(dataset)
@@ -84,6 +89,14 @@ def stage_dataset(
     return Staged(dataset, kind, digest, count, sum(1 for _ in dataset.read("validation")), findings)
 
 
+def _validation_subsets(data: Data) -> list[Subset]:
+    if isinstance(data.validation, str):
+        return [Subset(source=data.validation, caption=data.caption, control=data.validation_control or data.control)]
+    if data.validation_control:
+        raise JobError("recipe_invalid", "data.validation_control is for a data.validation that is a source")
+    return []
+
+
 class _Reader:
     """Fetches sources, and has each read by its kind."""
 
@@ -96,40 +109,60 @@ class _Reader:
         guard: Guard | None,
         edition: int,
         objective: str,
+        video: Callable[[], Timing | None],
     ) -> None:
         self._data, self._folder, self._on_bytes, self._skip, self._guard = data, folder, on_bytes, skip, guard
         self.dataset, self.findings, self.kinds = Dataset(folder / "frozen"), Findings(), set[DataKind]()
-        self._fetched, self._edition, self._objective = 0, edition, objective
+        self._fetched, self._edition, self._objective, self._video = 0, edition, objective, video
+        self.controls: dict[str, ControlSource] = {}  # by location
+        subsets = [*data.all_subsets, *_validation_subsets(data)]
+        self._control_folders = [Path(location) for subset in subsets for location in listed(subset.control)]
+        self._target_folders = [Path(place) for subset in subsets for place in (subset.source, subset.masks) if place]
 
     def read(self, subset: Subset, split: str) -> Iterator[Sample]:
-        mask_root = self._fetch(subset.masks, split) if subset.masks and subset.masks != "alpha" else None
-        root = self._fetch(subset.source, split)
+        mask_root = self.fetch(subset.masks, split) if subset.masks and subset.masks != "alpha" else None
+        root = self.fetch(subset.source, split)
         # Masks, regularisation and validation images are often kept inside the folder of the training images.
         others = [mask_root, *(Path(other.source) for other in self._data.all_subsets if other is not subset)]
         if isinstance(self._data.validation, str) and self._edition > FIRST_EDITION:
             others.append(Path(self._data.validation))
-        base = root if root.is_dir() else root.parent
-        files = {str(path.relative_to(base)): path for path in list_files(root, [*self._skip, *filter(None, others)])}
+        base, files = self._list(root, [*filter(None, others), *self._control_folders])
+        name = unsigned(subset.source)
+        if subset.source in listed(subset.control):
+            files, own = part_mixed(name, files)
+            self.controls[subset.source] = ControlSource(name, own)
+        controls = [self._control_source(location, split) for location in listed(subset.control)]
         columns = subset.columns or self._data.columns
         is_confined = self._guard is not None or root.is_relative_to(self._folder)
         source = Source(
-            unsigned(subset.source), subset, base, files, mask_root, self._fetch, columns, is_confined, self._objective
+            name, subset, base, files, mask_root, self.fetch, columns, is_confined, self._objective, self._video
         )
         kind = first_edition_kind(source) if self._edition == FIRST_EDITION else detect_kind(source)
         self.kinds.add(kind)
-        is_empty = True
-        for sample in kind.read(source, self._data, self.dataset, self.findings):
+        samples, is_empty = kind.read(source, self._data, self.dataset, self.findings), True
+        for sample in pair(samples, files, controls, split, self.dataset, self.findings) if controls else samples:
             is_empty = False
             yield Sample(sample.name, sample.content | ({"repeats": subset.repeats} if subset.repeats else {}))
         if is_empty and not (self.findings.problems or self.findings.refusals):
             self.findings.problems.append(f"{source.name}: holds no samples")
 
-    def _fetch(self, location: str, split: str = "train") -> Path:
+    def fetch(self, location: str, split: str = "train") -> Path:
         self._fetched += 1
         folder, findings = self._folder / "sources" / str(self._fetched), self.findings
         if is_hub_dataset(location):
             return fetch_dataset(location, split, folder, findings.commits, findings.warn, self._on_bytes, self._guard)
         return fetch_source(location, folder, self._on_bytes, self._guard, findings.warn, self._edition)
+
+    def _control_source(self, location: str, split: str) -> ControlSource:
+        if location not in self.controls:
+            _, files = self._list(self.fetch(location, split), [*self._target_folders, *self._control_folders])
+            self.controls[location] = ControlSource(unsigned(location), files)
+        return self.controls[location]
+
+    def _list(self, root: Path, others: Collection[Path]) -> tuple[Path, dict[str, Path]]:
+        """The source's folder, and its files by their paths in that, without the `others` that lie within it."""
+        base = root if root.is_dir() else root.parent
+        return base, {str(path.relative_to(base)): path for path in list_files(root, [*self._skip, *others])}
 
 
 def _bad_media(dataset: Dataset, kind: DataKind, findings: Findings, on_bytes: OnBytes) -> dict[str, str]:

@@ -1,6 +1,7 @@
 """Reads and replaces settings by dotted key, and makes local paths absolute so that they hold from any folder."""
 
 import os
+import re
 from collections.abc import Container, Mapping
 from pathlib import Path
 from typing import Any, TypeVar
@@ -9,6 +10,8 @@ from trainer.recipe.kinds import Kind, Section, settings_of
 from trainer.redact import unsigned
 
 S = TypeVar("S", bound=Section)
+
+_HUB_FILE = re.compile(r"\w[\w.-]*/[\w.-]+/.+\.safetensors")
 
 
 def inputs_of(recipe: Section) -> dict[str, str]:
@@ -27,6 +30,8 @@ def _locations(recipe: Section, *kinds: Kind) -> dict[str, str]:
         is_alpha_channel = key.endswith(".masks") and value == "alpha"
         if kind in kinds and isinstance(value, str) and not is_alpha_channel:
             found[key] = value
+        elif kind in kinds and isinstance(value, list):
+            found |= {f"{key}.{index}": location for index, location in enumerate(value)}
     return found
 
 
@@ -71,6 +76,7 @@ def anchor_paths(recipe: S, folder: Path, typed: Container[str] = (), only: Cont
         candidates = [os.path.normpath(base / Path(text).expanduser()) for base in bases for text in spellings]
         existing = list(filter(os.path.exists, candidates)) if key in inputs else []
         is_path = existing or location.startswith((".", "/", "~")) or location.endswith((".safetensors", ".ckpt"))
-        is_hub_id = key in models and not is_path
+        is_hub_file = key == "model.assistant_adapter" and not existing and _HUB_FILE.fullmatch(location)
+        is_hub_id = is_hub_file or (key in models and not is_path)
         values[key] = location if is_hub_id else (existing or candidates)[0]
     return with_values(recipe, values)

@@ -8,6 +8,7 @@ from trainer.contracts.editions import EDITION
 from trainer.datasets.findings import Findings, Sample
 from trainer.datasets.frozen import SPLITS, Dataset
 from trainer.datasets.images import decoding
+from trainer.datasets.images.controls import controls_in
 from trainer.datasets.images.embedded import holds_images
 from trainer.datasets.images.samples import arrange_images, bucket_of, count_buckets, freeze_images
 from trainer.datasets.images.wording import word_caption
@@ -42,18 +43,26 @@ class Images(DataKind):
         return decoding.decode_problem(path, name)
 
     def summarise(self, dataset: Dataset, data: Data, findings: Findings) -> dict[str, object]:
-        buckets = count_buckets(dataset, data)
+        buckets = self.count_buckets(dataset, data)
         fields = {"buckets": dict(buckets), "captions": dict(findings.captions), "folders": findings.folders}
         return fields | ({"folder_captions": findings.folder_captions} if findings.folder_captions else {})
 
     def preview(self, sample: Sample, dataset: Dataset, data: Data, edition: int = EDITION) -> dict[str, object]:
         """The sample as it is trained, with nothing dropped or shuffled. `size` is its bucket's width and height."""
+        extras = {"controls": controls_in(sample.content), "is_model_caption": bool(sample.content.get("autocaption"))}
         return {
             "source": sample.name,
             "caption": word_caption(sample.content, data, edition=edition),
-            "size": list(bucket_of(sample.content, dataset, data)),
+            "size": self.bucket(sample, dataset, data),
             "repeats": sample.content["repeats"],
+            **{name: value for name, value in extras.items() if value},
         }
+
+    def count_buckets(self, dataset: Dataset, data: Data) -> Counter[str]:
+        return count_buckets(dataset, data)
+
+    def bucket(self, sample: Sample, dataset: Dataset, data: Data) -> list[int]:
+        return list(bucket_of(sample.content, dataset, data))
 
     def count_tags(self, dataset: Dataset, data: Data) -> Counter[str]:
         captions = (word_caption(sample.content, data) for sample in dataset.read("train"))

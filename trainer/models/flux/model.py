@@ -6,39 +6,12 @@ import torch
 from torch import Tensor
 
 from trainer.adapters.formats.kohya import Base
-from trainer.errors import JobError
 from trainer.models.flux.spec import FluxSpec
 from trainer.models.image.clip import read_in_pieces
 from trainer.models.image.family import Columns, ImageFamily
+from trainer.models.image.original_names import FLUX_BLOCKS, find_original
 from trainer.models.image.patches import from_patches, to_patches
 from trainer.objectives.base import to_device
-
-# Each layer of the original model, and those that diffusers splits it into.
-_BLOCKS = {
-    "transformer_blocks": (
-        "double_blocks",
-        {
-            "img_attn.qkv": ("attn.to_q", "attn.to_k", "attn.to_v"),
-            "txt_attn.qkv": ("attn.add_q_proj", "attn.add_k_proj", "attn.add_v_proj"),
-            "img_attn.proj": ("attn.to_out.0",),
-            "txt_attn.proj": ("attn.to_add_out",),
-            "img_mlp.0": ("ff.net.0.proj",),
-            "img_mlp.2": ("ff.net.2",),
-            "txt_mlp.0": ("ff_context.net.0.proj",),
-            "txt_mlp.2": ("ff_context.net.2",),
-            "img_mod.lin": ("norm1.linear",),
-            "txt_mod.lin": ("norm1_context.linear",),
-        },
-    ),
-    "single_transformer_blocks": (
-        "single_blocks",
-        {
-            "linear1": ("attn.to_q", "attn.to_k", "attn.to_v", "proj_mlp"),
-            "linear2": ("proj_out",),
-            "modulation.lin": ("norm.linear",),
-        },
-    ),
-}
 
 
 class Flux(ImageFamily):
@@ -76,16 +49,7 @@ class Flux(ImageFamily):
         return self.predict(latent[None].to(self.dtype), time[None], prompt, scale)[0].float()
 
     def original_layer(self, path: str) -> tuple[str, dict[str, int]]:
-        kind, _, within = path.partition(".")
-        if kind not in _BLOCKS:
-            raise JobError(
-                "recipe_invalid", f"lora.targets selects {path}; on Flux only the blocks' layers are trained"
-            )
-        index, _, layer = within.partition(".")
-        original, layers = _BLOCKS[kind]
-        name, members = next(item for item in layers.items() if layer in item[1])
-        paths = [f"{kind}.{index}.{member}" for member in members]
-        return f"{original}.{index}.{name}", {path: self.denoiser.get_submodule(path).out_features for path in paths}
+        return find_original(self.denoiser, path, FLUX_BLOCKS, "Flux")
 
     def describe_base(self) -> Base:
         return Base(

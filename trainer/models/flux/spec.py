@@ -3,6 +3,7 @@
 from typing import ClassVar
 
 from trainer.models.image.spec import FLOW_SETTINGS, TEXT_TOKENS, ImageSpec
+from trainer.models.spec import ModelFiles
 from trainer.recipe.schema import Data
 
 _OWN_SETTINGS = {"model.text_encoder_2", "lora.text_encoder", "train.guidance"}
@@ -32,6 +33,10 @@ class FluxSpec(ImageSpec):
 
     def is_denoiser_target(self, path: str, convolutions: bool) -> bool:
         return "transformer_blocks." in path
+
+    def is_distilled(self, model: ModelFiles, name: str) -> bool:
+        """schnell is the one that takes no guidance."""
+        return not (model.read_json("transformer/config.json") or {}).get("guidance_embeds", False)
 
     def caption_length(self, data: Data, longest_text: int) -> int:
         return data.caption_tokens or TEXT_TOKENS

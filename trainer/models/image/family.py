@@ -30,7 +30,7 @@ from trainer.models.base import BadSample, Encoded, Remember, Shape
 from trainer.models.image.networks import Networks
 from trainer.models.image.pictures import Pixels, as_picture, as_tensor, fitted, framing
 from trainer.objectives.base import Slot, Tensors, to_device
-from trainer.objectives.denoising import Denoising, Latent
+from trainer.objectives.denoising import Denoising, Latent, Predict
 from trainer.recipe.schema import Samples
 
 Columns = dict[str, list[Tensor]]  # for each kind of conditioning, one tensor a sample
@@ -152,11 +152,14 @@ class ImageFamily(Networks):
 
         try:
             noise = torch.randn(self.latent_shape(size, settings), generator=torch.Generator().manual_seed(seed))
-            latent = self.objective.sample(predict, noise.to(self.device), settings.inference_steps)
+            latent = self.run_sampler(predict, noise.to(self.device), settings.inference_steps)
             pixels = self.decode(latent, size)
         finally:
             self.release("vae")
         return self.as_sample(pixels)
+
+    def run_sampler(self, predict: Predict, noise: Tensor, steps: int) -> Tensor:
+        return self.objective.sample(predict, noise, steps)
 
     def sample_size(self, settings: Samples) -> Size:
         return settings.size or Buckets.of(self.data).nearest((1, 1))

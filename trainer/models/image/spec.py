@@ -5,17 +5,21 @@ from abc import abstractmethod
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any, ClassVar
 
-from trainer.datasets.frozen import Dataset
+from trainer.datasets.findings import Findings
+from trainer.datasets.frozen import SPLITS, Dataset
 from trainer.datasets.images.buckets import Buckets
+from trainer.datasets.images.controls import controls_in, pixels_with_controls
 from trainer.datasets.images.kind import Images
 from trainer.datasets.images.samples import bucket_of
 from trainer.datasets.images.wording import varies, word_caption
+from trainer.errors import JobError
 from trainer.models.spec import FamilySpec, ModelFiles, Part, Workload
 from trainer.recipe.schema import Data, Recipe
 
 IMAGE_SETTINGS = frozenset(
     {
-        *("model.config", "model.vae", "model.text_encoder"),
+        *("model.config", "model.vae", "model.text_encoder", "model.assistant_adapter"),
+        *("data.autocaption", "data.autocaption_prompt"),
         *("data.resolution", "data.buckets", "data.bucket_step", "data.bucket_sides", "data.upscale", "data.flip"),
         *("data.caption", "data.caption_prefix", "data.caption_suffix", "data.caption_dropout", "data.caption_tokens"),
         *("data.trigger_word", "data.shuffle_tags", "data.keep_tags", "data.tag_dropout"),
@@ -25,7 +29,7 @@ IMAGE_SETTINGS = frozenset(
     }
 )
 FLOW_SETTINGS = IMAGE_SETTINGS | {"train.timestep_sampling", "train.flow_shift"}
-CONTROL_SETTINGS = frozenset({"data.control", "samples.control"})
+CONTROL_SETTINGS = frozenset({"data.control", "data.validation_control", "samples.control"})
 TEXT_TOKENS = 512  # the most beside the patches of an image, in a transformer
 PIXELS_IN_A_PATCH = 16 * 16
 
@@ -88,6 +92,23 @@ class ImageSpec(FamilySpec):
             return ".layers." in path
         return self.is_denoiser_target(path, convolutions)
 
+    def check_data(self, recipe: Recipe, dataset: Dataset) -> None:
+        """Every sample must have as many control images as the model takes."""
+        counts = self.control_counts
+        if not any(subset.control for subset in recipe.data.all_subsets):
+            if 0 not in counts:
+                advice = "Set data.control to the images as they were before the edit"
+                raise JobError("recipe_invalid", f"A {self.name} model edits images. {advice}.")
+        elif counts == range(1):
+            raise JobError("recipe_invalid", f"A subset has `control`, which does not apply to a {self.name} model")
+        if counts == range(1):
+            return
+        takes = f"a {self.name} model takes {' to '.join(map(str, dict.fromkeys([counts[0], counts[-1]])))}"
+        found = {name: len(controls_in(content)) for split in SPLITS for name, content in dataset.read(split)}
+        found |= {"samples.control": len(dataset.sample_controls)} if dataset.sample_controls else {}
+        problems = [f"{name}: has {n} control images, and {takes}" for name, n in found.items() if n not in counts]
+        Findings(problems).raise_problems()
+
     def count_tokens(self, tokenizer: Any, samples: Sequence[Mapping[str, Any]], data: Data) -> list[int]:
         captions = [word_caption(sample, data) for sample in samples]
         return [len(ids) for ids in tokenizer(captions, add_special_tokens=False, verbose=False).input_ids]
@@ -96,6 +117,10 @@ class ImageSpec(FamilySpec):
         return len(word_caption(sample, data).encode(errors="replace"))
 
     def workload(self, model: ModelFiles, data: Data, dataset: Dataset, longest_text: int) -> Workload:
+        if any(subset.control for subset in data.all_subsets):
+            areas = (pixels_with_controls(content, dataset, data) for _, content in dataset.read("train"))
+            pixels, control_pixels = max(areas, key=sum)
+            return Workload(self.caption_length(data, longest_text), pixels, control_pixels=control_pixels)
         sizes = [Buckets.of(data).nearest((1, 1))]
         if data.buckets and not data.upscale:
             sizes = [bucket_of(content, dataset, data) for _, content in dataset.read("train")]
@@ -123,7 +148,7 @@ class ImageSpec(FamilySpec):
         ]
 
     def positions(self, layer: str, workload: Workload) -> float:
-        patches = workload.pixels / PIXELS_IN_A_PATCH
+        patches = (workload.pixels + workload.control_pixels) / PIXELS_IN_A_PATCH
         if any(sign in layer for sign in self.caption_layers):
             return workload.tokens
         return patches + workload.tokens if layer.startswith(self.joint_layers) else patches
