@@ -29,7 +29,7 @@ IMAGE_SETTINGS = frozenset(
     }
 )
 FLOW_SETTINGS = IMAGE_SETTINGS | {"train.timestep_sampling", "train.flow_shift"}
-CONTROL_SETTINGS = frozenset({"data.control", "data.validation_control", "samples.control"})
+CONTROL_SETTINGS = frozenset({"data.control", "samples.control"})
 TEXT_TOKENS = 512  # the most beside the patches of an image, in a transformer
 PIXELS_IN_A_PATCH = 16 * 16
 
