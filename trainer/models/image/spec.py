@@ -8,7 +8,7 @@ from typing import Any, ClassVar
 from trainer.datasets.findings import Findings
 from trainer.datasets.frozen import SPLITS, Dataset
 from trainer.datasets.images.buckets import Buckets
-from trainer.datasets.images.controls import controls_in, pixels_with_controls
+from trainer.datasets.images.controls import controls_in, given_controls, pixels_with_controls
 from trainer.datasets.images.kind import Images
 from trainer.datasets.images.samples import bucket_of
 from trainer.datasets.images.wording import varies, word_caption
@@ -105,7 +105,7 @@ class ImageSpec(FamilySpec):
             return
         takes = f"a {self.name} model takes {' to '.join(map(str, dict.fromkeys([counts[0], counts[-1]])))}"
         found = {name: len(controls_in(content)) for split in SPLITS for name, content in dataset.read(split)}
-        found |= {"samples.control": len(dataset.sample_controls)} if dataset.sample_controls else {}
+        found |= {"samples.control": len(given_controls(dataset))} if given_controls(dataset) else {}
         problems = [f"{name}: has {n} control images, and {takes}" for name, n in found.items() if n not in counts]
         Findings(problems).raise_problems()
 
