@@ -1,9 +1,10 @@
 """A dataset in its frozen form: a folder that the worker reads and the store keeps as one tar file.
 
-train.jsonl, validation.jsonl   one sample a line; they and the template alone decide the digest
+train.jsonl, validation.jsonl   one sample a line; they, the template and `samples` decide the digest
 template.jinja                  the chat template, if `data.template` is a file
 train.names, validation.names   where each line came from, for messages
 images/<sha256>                 the original bytes of each image or other media file
+samples/<number>                the images of `samples.control`
 
 A sample names its files by hash: under `image` and `mask`, and any others in `media`, a mapping from role to hash.
 """
@@ -49,6 +50,14 @@ class Dataset:
     def template(self) -> Path:
         return self.folder / "template.jinja"
 
+    @property
+    def sample_folder(self) -> Path:
+        return self.folder / "samples"
+
+    @property
+    def sample_controls(self) -> list[Path]:
+        return sorted(self.sample_folder.glob("*"))
+
     def media(self, sha256: str) -> Path:
         return self.folder / "images" / sha256
 
@@ -73,7 +82,8 @@ class Dataset:
         return (self.folder / "images").is_dir() and any(_media_of(sample.content) for sample in samples)
 
     def digest(self) -> str:
-        return digest([sha256_file(self._path(split, "jsonl")) for split in SPLITS] + self._template_hashes())
+        splits = [sha256_file(self._path(split, "jsonl")) for split in SPLITS]
+        return digest(splits + self._template_hashes() + self._control_hashes())
 
     def is_intact(self, expected: str) -> bool:
         if not all(self._path(split, end).exists() for split in SPLITS for end in ("jsonl", "names")):
@@ -104,6 +114,7 @@ class Dataset:
 
     def changes_since(self, stored: "Dataset") -> list[str]:
         changes = [] if self._template_hashes() == stored._template_hashes() else ["data.template is another file"]
+        changes += [] if self._control_hashes() == stored._control_hashes() else ["samples.control is another image"]
         for split in SPLITS:
             new, gone = self._missing_from(stored, split), stored._missing_from(self, split)
             gone = sorted(set(gone) - set(new))
@@ -124,6 +135,9 @@ class Dataset:
 
     def _template_hashes(self) -> list[str]:
         return [sha256_file(self.template)] if self.template.exists() else []
+
+    def _control_hashes(self) -> list[str]:
+        return [sha256_file(path) for path in self.sample_controls]
 
     def _path(self, split: str, end: str) -> Path:
         return self.folder / f"{split}.{end}"

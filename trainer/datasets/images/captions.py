@@ -22,7 +22,7 @@ _CAPTION_FOLDERS = ("caption", "captions", "text", "texts", "txt", "prompts", "t
 
 _DIFFERING = "Images with captions that differ train on the first"
 _SEVERAL_LINES = "Captions of several lines are trained as one line"
-_UNCAPTIONED = "Images with no caption train on an empty one; set data.caption"
+_UNCAPTIONED = "Images with no caption train on an empty one; set data.caption or data.autocaption"
 
 IsWanted = Callable[[str, Path], bool]  # asked of each image before it is counted
 
@@ -34,6 +34,7 @@ class Captioned(NamedTuple):
     path: Path
     caption: str
     repeats: int
+    awaits_model: bool = False  # it has no caption of its own, and `data.autocaption` is to add one
 
 
 class _Offer(NamedTuple):
@@ -48,8 +49,14 @@ class Captions:
     """Reads the captions of one source. `files` are all of its files that are not masks or images."""
 
     def __init__(
-        self, source: Source, images: Mapping[str, Path], files: Mapping[str, Path], findings: Findings
+        self,
+        source: Source,
+        images: Mapping[str, Path],
+        files: Mapping[str, Path],
+        findings: Findings,
+        has_model: bool = False,
     ) -> None:
+        self._has_model = has_model
         self._source, self._images, self._files, self._findings = source, images, files, findings
         self._image_names, self._file_names = Names(images), Names(files)
         self._folders: dict[PurePosixPath, Folder] = {}
@@ -76,10 +83,9 @@ class Captions:
             if not is_wanted(name, path) or not (folder := self._folder_of(name)).repeats:
                 continue
             beside = [_Offer(sidecar, self._read_sidecar(sidecar), "sidecar") for sidecar in sidecars]
-            caption = self._choose(name, [*listed[name], *beside] if given else [*beside, *listed[name]], folder)
-            if caption is not None:
+            if chosen := self._choose(name, [*listed[name], *beside] if given else [*beside, *listed[name]], folder):
                 stems[fold(without_suffix(name))].append(name)
-                yield Captioned(name, path, caption, folder.repeats)
+                yield Captioned(name, path, chosen[0], folder.repeats, chosen[1] == "model")
 
         twins = [" and ".join(names) for names in stems.values() if len(names) > 1]
         self._noted["Images with the same name are separate samples that share a caption"] = twins
@@ -90,8 +96,8 @@ class Captions:
         unused = [name for name in self._files if name not in self._used]
         self._findings.warn_about("Files that are neither an image nor its caption are unused", unused)
 
-    def _choose(self, image: str, offers: list[_Offer], folder: Folder) -> str | None:
-        """None if the image has to be left out."""
+    def _choose(self, image: str, offers: list[_Offer], folder: Folder) -> tuple[str, str] | None:
+        """The caption and where it is from. None if the image has to be left out."""
         if any(offer.text is None for offer in offers):
             self._findings.left_out.append(image)
             return None
@@ -110,10 +116,12 @@ class Captions:
             origin = "folder" if caption else "none"
         if caption and origin == "folder":
             self._findings.folder_captions[folder.name] = caption
+        if self._has_model and (origin == "none" or (origin == "folder" and not self._source.subset.regularisation)):
+            origin = "model"
         if origin == "none":
             self._noted[_UNCAPTIONED].append(image)
         self._findings.captions[origin] += 1
-        return caption
+        return caption, origin
 
     def _folder_of(self, image: str) -> Folder:
         inside = PurePosixPath(image).parent

@@ -2,7 +2,7 @@
 
 import shutil
 from collections import Counter, defaultdict
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -25,13 +25,21 @@ _NO_TRIGGER = "Captions lose their [trigger], since data.trigger_word is not set
 _OTHER_SHAPE = "Masks of another shape than their image are cropped to it, and may not line up"
 
 
-def freeze_images(source: Source, data: Data, dataset: Dataset, findings: Findings) -> Iterator[Sample]:
-    reader, masks = _open_source(source, data, dataset, findings)
+def freeze_images(
+    source: Source,
+    data: Data,
+    dataset: Dataset,
+    findings: Findings,
+    is_trained: Callable[[Path], bool] = decoding.is_image,
+    problem_of: Callable[[Path, str], str | None] = decoding.decode_problem,
+) -> Iterator[Sample]:
+    """A sample that `data.autocaption` is to describe is only marked, since its words differ between machines."""
+    reader, masks = _open_source(source, data, dataset, findings, is_trained)
     subset, noted = source.subset, defaultdict[str, list[str]](list)
 
     def is_wanted(name: str, path: Path) -> bool:
         """What `data.skip_bad` leaves out must not count in the plan. Otherwise staging decodes each, if it must."""
-        if data.skip_bad and path.is_file() and (problem := decoding.decode_problem(path, name)):
+        if data.skip_bad and path.is_file() and (problem := problem_of(path, name)):
             findings.problems.append(problem)
             return False
         return True
@@ -39,6 +47,7 @@ def freeze_images(source: Source, data: Data, dataset: Dataset, findings: Findin
     for image in reader.read(is_wanted):
         caption = tidy(fill_trigger(image.caption, None if subset.regularisation else data.trigger_word))
         content: dict[str, Any] = {"caption": caption, "repeats": image.repeats}
+        content |= {"autocaption": True} if image.awaits_model else {}
         try:
             content["image"] = dataset.keep(image.path)
             if data.skip_bad:
@@ -67,9 +76,9 @@ def freeze_images(source: Source, data: Data, dataset: Dataset, findings: Findin
 
 
 def _open_source(
-    source: Source, data: Data, dataset: Dataset, findings: Findings
+    source: Source, data: Data, dataset: Dataset, findings: Findings, is_trained: Callable[[Path], bool]
 ) -> tuple[Captions | Embedded, Masks | None]:
-    pictures = {name: path for name, path in source.files.items() if decoding.is_image(path)}
+    pictures = {name: path for name, path in source.files.items() if is_trained(path)}
     if not pictures or holds_images(source):
         if source.masks or source.subset.captions:
             problem = "so they have no names by which masks or captions from elsewhere could be matched"
@@ -84,7 +93,7 @@ def _open_source(
         findings.warn_about("Images in other folders are left out, since data.subfolders is false", skipped)
         folders = {pictures[name].parent for name in skipped} - {path.parent for path in images.values()}
         others = {name: path for name, path in others.items() if path.parent not in folders}
-    return Captions(source, images, others, findings), masks
+    return Captions(source, images, others, findings, bool(data.autocaption)), masks
 
 
 def _doubts(image: Captioned, content: Mapping[str, Any], source: Source, data: Data, dataset: Dataset) -> list[str]:
