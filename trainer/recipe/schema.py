@@ -143,8 +143,8 @@ class Data(Section):
     """Video: the frames that are taken from each second of a clip. Default: the model's rate."""
     frames: Added[Frames | Annotated[list[Frames], Field(min_length=1, max_length=16)] | None] = None
     """Video: the length that is trained, or a list of them. A clip gets the longest that it fills."""
-    first_frame: Added[bool] = False
-    """Wan 2.2 5B: train video from an image, with each clip's first frame given. Other models do one or the other."""
+    first_frame: Added[bool | None] = None
+    """Wan 2.2 5B: train video from an image, the clip's first frame. Default: as the model's pipeline does."""
     flip: bool = False
     """Mirror each image half of the time."""
     trigger_word: Text | None = None
