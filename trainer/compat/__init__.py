@@ -121,3 +121,10 @@ def t5_from_original(tensors: dict[str, "Tensor"]) -> dict[str, "Tensor"]:
     if not single_file_utils.is_t5_in_single_file(tensors):
         return tensors
     return single_file_utils.convert_sd3_t5_checkpoint_to_diffusers(tensors)
+
+
+def vae_from_original(tensors: dict[str, "Tensor"], config: dict[str, Any]) -> dict[str, "Tensor"]:
+    """The encoder and decoder of an image VAE, from the names of its own code to diffusers'."""
+    from diffusers.loaders import single_file_utils
+
+    return single_file_utils.convert_ldm_vae_checkpoint(tensors, config)

@@ -6,7 +6,9 @@ from typing import Any
 from trainer.datasets.kind import DataKind
 from trainer.errors import JobError, listing
 from trainer.models.causal_lm.spec import CausalLMSpec
+from trainer.models.chroma.spec import ChromaSpec
 from trainer.models.flux.spec import FluxSpec
+from trainer.models.flux2.spec import Flux2DevSpec, Flux2KleinSpec
 from trainer.models.qwen_image.spec import QwenImageSpec
 from trainer.models.sdxl.spec import StableDiffusionXLSpec
 from trainer.models.spec import FamilySpec, ModelFiles
@@ -25,6 +27,9 @@ _SPECS: list[FamilySpec] = [
     QwenImageSpec(),
     ZImageSpec(),
     VisionLMSpec(),
+    ChromaSpec(),
+    Flux2DevSpec(),
+    Flux2KleinSpec(),
 ]
 FAMILIES = {spec.name: spec for spec in _SPECS}
 

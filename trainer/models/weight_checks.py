@@ -33,11 +33,17 @@ _TOP_LEVELS = {
     "mid_block up_blocks time_embedding add_embedding class_embedding conv_norm_out conv_out",
     "FluxTransformer2DModel": "double_blocks single_blocks img_in txt_in time_in vector_in guidance_in final_layer "
     "transformer_blocks single_transformer_blocks x_embedder context_embedder time_text_embed norm_out proj_out",
+    "Flux2Transformer2DModel": "double_blocks single_blocks img_in txt_in time_in guidance_in final_layer "
+    "double_stream_modulation_img double_stream_modulation_txt single_stream_modulation transformer_blocks "
+    "single_transformer_blocks x_embedder context_embedder time_guidance_embed norm_out proj_out",
+    "ChromaTransformer2DModel": "double_blocks single_blocks img_in txt_in final_layer distilled_guidance_layer "
+    "transformer_blocks single_transformer_blocks x_embedder context_embedder proj_out",
     "QwenImageTransformer2DModel": "transformer_blocks img_in txt_in txt_norm time_text_embed norm_out proj_out",
     "ZImageTransformer2DModel": "layers noise_refiner context_refiner t_embedder cap_embedder x_embedder final_layer "
     "all_x_embedder all_final_layer x_pad_token cap_pad_token",
     "AutoencoderKL": "encoder decoder quant_conv post_quant_conv",
     "T5EncoderModel": "encoder shared",
+    "Mistral3ForConditionalGeneration": "language_model vision_tower multi_modal_projector",
 }
 _WRAPPERS = (DENOISER, "first_stage_model.", "vae.", "text_encoders.t5xxl.transformer.")
 
@@ -71,7 +77,7 @@ def check_weights(family: FamilySpec, recipe: Recipe, models: Mapping[str, Weigh
             _check_folder(model, component, quantises, stands_alone=model is not holder)
     if main.file and "model.text_encoder" not in models:
         names = read_header(main.file, main.name)
-        known = {name for component in bundled for name in names_of(component, names)}
+        known = {name for part in bundled if part in family.components for name in names_of(part, names)}
         _refuse_ignored(main.name, [name for name in names if name not in known], "Give it as model.text_encoder.")
 
 

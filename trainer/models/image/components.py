@@ -9,7 +9,7 @@ import diffusers
 import torch
 from safetensors.torch import load_file
 
-from trainer.compat import clip_from_original, t5_from_original
+from trainer.compat import clip_from_original, t5_from_original, vae_from_original
 from trainer.contracts.editions import EDITION, FIRST_EDITION
 from trainer.errors import JobError
 from trainer.models.base import loading, require_all, weights_variant
@@ -17,6 +17,7 @@ from trainer.models.stored_weights import keep_gradients, left_over, read_compon
 from trainer.sources.single_file import DENOISER, is_harmless
 
 _AROUND_CLIP = re.compile(r"^(conditioner\.embedders\.0|cond_stage_model)\.transformer\.")
+_AROUND_VAE_LAYERS = re.compile(r"^(vae\.|first_stage_model\.)?((en|de)coder\.(?=(post_)?quant_conv))?")
 
 
 class _Loaded(NamedTuple):
@@ -49,6 +50,8 @@ def _from_file(kind: Any, name: str, folder: Path, path: Path, dtype: torch.dtyp
     tensors = load_file(path) if edition == FIRST_EDITION else read_component(path, name, dtype)
     if name == "transformer":  # diffusers takes the prefix off for some classes only
         tensors = {key.removeprefix(DENOISER): tensor for key, tensor in tensors.items()}
+    if kind.__name__ == "AutoencoderKLFlux2":
+        return _flux2_vae(kind, kind.load_config(folder / name), tensors)
     place = {"config": str(folder), "subfolder": name, "local_files_only": True}
     is_diffusers = issubclass(kind, diffusers.ModelMixin)
     if is_diffusers and edition > FIRST_EDITION:  # with any extra, it takes its own layout for the original one
@@ -70,6 +73,17 @@ def _from_file(kind: Any, name: str, folder: Path, path: Path, dtype: torch.dtyp
         tensors = {_AROUND_CLIP.sub("", key): tensor for key, tensor in tensors.items()}
     config = kind.config_class.from_pretrained(folder / name)
     return _pretrained(kind, None, config=config, state_dict=tensors, dtype=dtype)
+
+
+def _flux2_vae(kind: Any, config: dict[str, Any], tensors: dict[str, torch.Tensor]) -> _Loaded:
+    """In fp32. diffusers reads no single file of it, whose original layout has `quant_conv` within the encoder."""
+    tensors = {_AROUND_VAE_LAYERS.sub("", key): tensor for key, tensor in tensors.items()}
+    offered, model = sizes_of(tensors), kind.from_config(config)
+    if any(key.startswith("encoder.down.") for key in tensors):
+        statistics = {key: tensor for key, tensor in tensors.items() if key.startswith("bn.")}
+        tensors = vae_from_original(tensors, config) | statistics
+    report = model.load_state_dict(tensors, strict=False)
+    return _Loaded(model, report.missing_keys, report.unexpected_keys or left_over(offered, model))
 
 
 def _pretrained(kind: Any, place: Path | None, **options: Any) -> _Loaded:

@@ -1,0 +1,24 @@
+# A subject LoRA for FLUX.2 klein 4B, on a card of 12 GiB or more:
+#   train-lora recipes/flux2-klein-4b.yaml --set data.source=my-photos
+model:
+  name: black-forest-labs/FLUX.2-klein-base-4B    # train on the base model; the adapter also loads on the distilled one
+data:
+  source: photos                  # a folder or archive; a.txt beside a.jpg is its caption
+  trigger_word: sks               # put first in each caption that lacks it
+  resolution: [512, 768, 1024]    # every image is trained at each
+  caption_dropout: 0.05
+  # control: references           # to teach an edit: the images that it starts from, named as those in source
+lora:
+  rank: 16
+train:
+  steps: 2000
+  batch_size: 1
+  learning_rate: 1e-4
+  gradient_checkpointing: true
+checkpoint:
+  snapshot_steps: 250             # adapters to choose among, should the last be overtrained
+samples:
+  prompts: ["sks, a photo, on the beach"]
+  every_steps: 250
+host:
+  device: gpu
