@@ -16,6 +16,7 @@ from trainer.files import OnBytes, digest, ignore
 from trainer.recipe.paths import is_remote
 from trainer.redact import unsigned
 from trainer.sources import hub
+from trainer.sources.component_files import FLAT_SIGN, loaded_name
 from trainer.sources.fetch import fetch_source
 from trainer.sources.guard import Guard
 from trainer.sources.hub import ROOT_FILES
@@ -69,8 +70,10 @@ class BaseModel:
         """Of the weights in the files of this name. From the hub, only the start of each file is fetched."""
         if self.file:
             return {k: v for k, v in _read_header(self.file).items() if not k.startswith(BESIDE_THE_DENOISER)}
+        if stem.startswith("unet/") and not self.read_json("unet/config.json") and self.read_json(FLAT_SIGN):
+            stem = stem.removeprefix("unet/")
         files = [spawn(partial(self._headers_in, name)) for name in self._weight_files(stem)]
-        return {key: header for file in files for key, header in file.result().items()}
+        return {loaded_name(key): header for file in files for key, header in file.result().items()}
 
     @property
     def local_folder(self) -> Path:

@@ -1,0 +1,1 @@
+"""Unconditional diffusion on pixels, such as the DDPM checkpoints."""
