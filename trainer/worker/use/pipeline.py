@@ -18,6 +18,7 @@ from trainer.models.image.components import load_component
 from trainer.models.image.spec import ImageSpec
 from trainer.models.weight_checks import quantisation_of
 from trainer.recipe.schema import Recipe, Train
+from trainer.sources.component_files import FLAT_SIGN, folder_of, loaded_name
 from trainer.sources.single_file import names_of, read_header
 from trainer.worker.runtime.link import Link
 from trainer.worker.use.changes import Changes, read_effects
@@ -58,7 +59,9 @@ class Component:
         elif changes and not self.is_diffusers:
             write_shards(merged_checkpoint(self.skeleton(), stored_tensors(self.folder, stem), changes), out, stem)
         else:
-            write_shards(merged_by_name(stored_tensors(self.folder, stem), changes), out, stem)
+            stored = stored_tensors(self.folder, stem)
+            stored = {loaded_name(name): read for name, read in stored.items()} if changes else stored
+            write_shards(merged_by_name(stored, changes), out, stem)
         shutil.copyfile(self.folder / "config.json", out / "config.json")
 
     def _precision(self, file: Path) -> torch.dtype:
@@ -86,7 +89,10 @@ def merge_pipeline(
     for name in [name for name, entry in index.items() if isinstance(entry, list) and entry[0]]:
         if name in components:
             continue
-        if name.startswith(("scheduler", "tokenizer")) or _is_whole(folder / name):
+        if name == "scheduler" and folder_of(folder, name) == folder:
+            (out / name).mkdir()
+            shutil.copyfile(folder / FLAT_SIGN, out / name / FLAT_SIGN)
+        elif name.startswith(("scheduler", "tokenizer")) or _is_whole(folder / name):
             (out / name).mkdir()  # `copytree` would keep a read-only cache's modes
             for path in filter(Path.is_file, (folder / name).iterdir()):
                 shutil.copyfile(path, out / name / path.name)
@@ -103,7 +109,7 @@ def merge_pipeline(
 def _find(name: str, kind: str, pipeline: Path, source: Path | None) -> Component:
     if source and source.is_file():
         return Component(name, pkgutil.resolve_name(kind), pipeline, source, pipeline / name)
-    folder = source if source and not (source / name).is_dir() else (source or pipeline) / name
+    folder = source if source and not (source / name).is_dir() else folder_of(source or pipeline, name)
     with loading(name):
         method = quantisation_of(json.loads((folder / "config.json").read_bytes()))
     if method:
