@@ -48,6 +48,8 @@ class BaseModel:
     @property
     def place(self) -> dict[str, str]:
         """Where the worker finds it."""
+        if not self.folder and (parts := hub.split_file(self.name)):
+            return {"name": parts[0], "commit": self.identity, "file": parts[1]}
         return {"path": str(self.file or self.folder)} if self.folder else {"name": self.name, "commit": self.identity}
 
     def read_json(self, name: str) -> dict[str, Any] | None:
@@ -118,6 +120,8 @@ def find_model(
     guard: Guard | None = None,
 ) -> BaseModel:
     """Downloads are kept in `cache`. `known` is the identity that a stored job expects."""
+    if is_hub_id(name) and (parts := hub.split_file(name)):
+        return BaseModel(name, hub.find_file_commit(*parts), None)
     if is_hub_id(name):
         ready = hub.ready_snapshot(name, revision)
         return BaseModel(name, ready.name if ready else hub.find_commit(name, revision), ready)
