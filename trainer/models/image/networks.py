@@ -3,7 +3,7 @@
 import gc
 import math
 import pkgutil
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, ClassVar
 
 import torch
@@ -120,4 +120,5 @@ class Networks(Family):
             dtype = torch.float32
         else:  # T5 and Qwen overflow it too
             dtype = torch.bfloat16 if name.startswith("text_encoder") and self.dtype == torch.float16 else self.dtype
-        return load_component(kind, name, self.folder, self.weights.get(name), dtype, self.edition)
+        read = partial(load_component, kind, name, self.folder, self.weights.get(name), dtype, self.edition)
+        return self.shelf.take(name, read)
