@@ -29,6 +29,7 @@ class Report:
     nvml: dict[str, Any] = field(default_factory=dict)
     fault: str | None = None  # why a GPU that is present cannot be used
     seconds: float = 0.0
+    kept_host_gb: float = 0.0  # of the host's memory, that the last job's base takes and this job may have
 
     @property
     def peer_group(self) -> str:

@@ -44,6 +44,7 @@ class RunBenchmark(Message):
     device: str
     precision: str
     scratch: str
+    is_glance: bool = False  # only the products are tried, and briefly
 
 
 @dataclass(frozen=True)
@@ -52,6 +53,7 @@ class Load(Message):
 
     kind = "load"
     spec: WorkerSpec
+    keep: bool = False  # after the export, the worker frees all but the base, and waits for `Keep`
 
 
 @dataclass(frozen=True)
@@ -78,7 +80,14 @@ class Stop(Message):
     wait_seconds: float
 
 
-Command = RunBenchmark | Load | Train | Save | Stop
+@dataclass(frozen=True)
+class Keep(Message):
+    """The job has succeeded. Whatever follows is about the next one."""
+
+    kind = "keep"
+
+
+Command = RunBenchmark | Load | Train | Save | Stop | Keep
 
 
 @dataclass(frozen=True)
@@ -225,6 +234,13 @@ class Exported(Message):
 
 
 @dataclass(frozen=True)
+class Kept(Message):
+    """The answer to `Keep`: nothing but the base is left of the job."""
+
+    kind = "kept"
+
+
+@dataclass(frozen=True)
 class Halted(Message):
     """The worker has saved what it had, and trains no further."""
 
@@ -263,6 +279,7 @@ Reply = (
     | Sampled
     | SnapshotWritten
     | Exported
+    | Kept
     | Halted
     | Warned
     | Failed

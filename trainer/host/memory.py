@@ -8,9 +8,12 @@ import psutil
 from trainer.host.cgroups import group_folders
 
 
-def usable_memory(root: Path = Path("/")) -> int:
-    """In bytes: what is available, within the tightest limit of a control group, and the swap space that is free."""
-    limits = [psutil.virtual_memory().available]
+def usable_memory(root: Path = Path("/"), reclaimable: int = 0) -> int:
+    """In bytes: what is available, within the tightest limit of a control group, and the swap space that is free.
+
+    `reclaimable` is what our own processes hold, and would give up.
+    """
+    limits = [psutil.virtual_memory().available + reclaimable]
     for group in group_folders("memory", root):
         for name in ("memory.max", "memory.limit_in_bytes"):
             with suppress(OSError, ValueError):  # absent, or "max"

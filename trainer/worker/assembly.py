@@ -1,11 +1,12 @@
 """Puts a job's model and adapter together, the same for training and for generating afterwards."""
 
 import pkgutil
+from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
 
-from torch import nn
+from torch import Tensor, nn
 
-from trainer.adapters.quantise import QuantisedLinear
+from trainer.adapters.quantise import PARTS, QuantisedLinear
 from trainer.contracts.messages import WorkerSpec
 from trainer.datasets.frozen import Dataset
 from trainer.models.base import Family, loading
@@ -43,7 +44,18 @@ def make_family(spec: WorkerSpec, recipe: Recipe, dataset: Dataset, device: Devi
     )
 
 
-def quantise_layer(layer: nn.Module, kind: str, device: Device, memory: CardMemory, link: Link) -> nn.Module:
+def quantise_layer(
+    layer: nn.Module,
+    kind: str,
+    device: Device,
+    memory: CardMemory,
+    link: Link,
+    known: Mapping[str, Tensor] | None = None,
+) -> nn.Module:
     link.tick(warming=True)
-    quantised = QuantisedLinear(layer, kind, device.place)
-    return quantised if memory.has_room_for_weights() else quantised.cpu()
+    quantised = QuantisedLinear(layer, kind, device.place, known)
+    place = device.place if memory.has_room_for_weights() else "cpu"
+    for name in PARTS:
+        part = quantised.get_parameter(name)
+        part.data = part.data.to(place)
+    return quantised

@@ -27,6 +27,7 @@ from trainer.supervisor.lifecycle.supervision import Supervision
 from trainer.supervisor.monitor.heartbeat import HeartbeatWriter, queued_heartbeat
 from trainer.supervisor.nodes.leader import Gang, NodeError
 from trainer.supervisor.notify.event_log import Sink
+from trainer.supervisor.processes.process import WorkerProcess
 from trainer.supervisor.processes.ranks import Ranks, Workers
 from trainer.supervisor.transfer.uploads import Uploads
 from trainer.threads import best_effort, in_background, log_failure
@@ -34,6 +35,7 @@ from trainer.threads import best_effort, in_background, log_failure
 RECORD_SECONDS = 5.0  # for the attempt's ending to reach the store
 CHORE_SECONDS = 1.0  # for the ledger and the last pruning
 TIDY_SECONDS = 60.0
+_CASTING_DOUBT = ("stalled", "device_error")  # on the host, which then gets a full benchmark
 
 log = logging.getLogger(__name__)
 
@@ -62,6 +64,7 @@ class Attempt(Supervision):
             admission = acquire(self._run.job, me, after, lambda: self._inbox.post(seen.HolderInDoubt()))
             self._inbox.post(seen.Admitted(*admission))
 
+        self._run.launcher.await_keeper(self._run.recipe, self._run.stop)  # now, while no heartbeat is due
         self._inbox.background("Claiming the job", claim_job, self._inbox.abort)
         self._preparation.begin_restoring()
         self._run_until(Stage.SUCCEEDED)
@@ -204,6 +207,7 @@ class Attempt(Supervision):
 
     def _request_benchmark(self) -> None:
         assert self._worker
+        self._run.launcher.recent_benchmark.forget()
         self._worker.send(benchmark_command(self._run.recipe, self._folder))
 
     def _judge_network(self) -> None:
@@ -244,6 +248,8 @@ class Attempt(Supervision):
     def _end(self, claim: Claim, cause: Exception | None) -> Ending:
         is_reachable, ending = self._state.unreachable_since is None, self._state.ending
         self._gang.close()
+        if ending and ending.outcome == "succeeded" and not cause:
+            self._hand_over_worker()
         self._kill_worker()
         self._heartbeat.close()
         if is_reachable:
@@ -263,10 +269,17 @@ class Attempt(Supervision):
         best_effort("Recording the end", lambda: self._record(claim, ending), seconds)
         return ending
 
+    def _hand_over_worker(self) -> None:
+        if isinstance(self._worker, WorkerProcess) and not self._has_killed:
+            worker, self._worker = self._worker, None
+            self._run.launcher.keep(worker, self._run.recipe)
+
     def _fail(self, claim: Claim, cause: Exception) -> Ending:
         run, error, is_ours = self._run, as_job_error(cause), not isinstance(cause, NodeError)
         if error.code == "internal_error" and error is not cause:
             log_failure("The supervisor", cause)
+        if error.code in _CASTING_DOUBT or error.outcome == "refused":
+            run.launcher.recent_benchmark.forget()
         if is_ours and not run.stop.is_set():
             best_effort("The ledger", lambda: self._gate.record_fault(error.code, run.job.id), 2 * CHORE_SECONDS)
         has_trained = self._monitor.timer.start_seconds is not None

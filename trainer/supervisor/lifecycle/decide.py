@@ -83,6 +83,8 @@ def _hear_worker(state: State, reply: worker.Reply, now: float) -> list[Action]:
     match reply:
         case worker.Phase() | worker.Downloaded() | worker.Benchmarked() | worker.Loaded() | worker.Validated():
             pass
+        case worker.Kept():  # the launcher's business, after the attempt
+            pass
         case worker.Warned():
             return [reply]
         case worker.Tick(warming):

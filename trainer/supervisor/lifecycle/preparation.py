@@ -2,10 +2,12 @@
 
 from collections.abc import Callable
 from concurrent.futures import Future
+from functools import partial
 from pathlib import Path
 
 from trainer.contracts.host_report import Report
 from trainer.contracts.messages import Benchmarked, Load, RunBenchmark, Train
+from trainer.host.quantised_cache import GB, give_way
 from trainer.job import blobs
 from trainer.job.preview import save_preview
 from trainer.models.coverage import PREVIEW_FILE
@@ -22,13 +24,13 @@ from trainer.supervisor.transfer.restore import Restorer
 from trainer.threads import spawn
 
 
-def benchmark_command(recipe: Recipe, folder: Path) -> RunBenchmark:
-    return RunBenchmark(recipe.host.device, recipe.train.precision, str(folder))
+def benchmark_command(recipe: Recipe, folder: Path, is_glance: bool = False) -> RunBenchmark:
+    return RunBenchmark(recipe.host.device, recipe.train.precision, str(folder), is_glance)
 
 
-def measure(run: Invocation, inbox: Inbox, worker: Workers, folder: Path) -> Report:
+def measure(run: Invocation, inbox: Inbox, worker: Workers, folder: Path, is_glance: bool = False) -> Report:
     inbox.enter("start")
-    worker.send(benchmark_command(run.recipe, folder))
+    worker.send(benchmark_command(run.recipe, folder, is_glance))
     answer = inbox.wait_for_answer()
     assert isinstance(answer, Benchmarked)
     inbox.enter("bench", on_store=True)  # the ledger is read next
@@ -55,6 +57,7 @@ class Preparation:
         self._job, self._job_identity = run.job, run.job_identity
         self.restorer = Restorer(run.job, inbox, folder)
         self._restoring: Future[None] | None = None
+        self._has_measured = False
 
     def begin_restoring(self) -> None:
         """Call it as early as possible. It does nothing until the job is frozen."""
@@ -85,7 +88,7 @@ class Preparation:
         spec = job_identity.worker_spec(self._job.id, self._run.cache, self._folder, inbox.fetched)
         examine_room(inbox, self._gate, self._room.judge)
         inbox.enter("load")
-        worker.send(Load(spec))
+        worker.send(Load(spec, keep=not isinstance(worker, Ranks) and self._run.launcher.would_keep(self._run.recipe)))
         for warning in job_identity.warnings(self._run.frozen.total_steps):
             inbox.warn("input", warning)
         inbox.wait_for_answer()
@@ -125,7 +128,16 @@ class Preparation:
                 inbox.warn("cache_damaged", f"The stored cache file {name} is damaged and will be encoded again")
             if not has_remote_model(self._run.recipe):
                 self._room.begin()
-        self._gate.examine(lambda: measure(run, inbox, worker, self._folder))
+        give_way(run.folder, (run.recipe.host.min_disk_gb or 0) * GB)
+        self._gate.examine(partial(self._measure, worker))
+
+    def _measure(self, worker: Workers) -> Report:
+        """Only the first look may be a glance: the gate asks again if it does not like the result."""
+        run, is_first = self._run, not self._has_measured
+        self._has_measured = True
+        benchmark = partial(measure, run, self._inbox, worker, self._folder)
+        asked = (run.recipe.host.device, run.recipe.train.precision, run.processes)
+        return run.launcher.recent_benchmark.measure(asked, benchmark, may_glance=is_first)
 
     def _freeze(self) -> None:
         inbox = self._inbox

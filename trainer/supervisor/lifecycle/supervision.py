@@ -6,7 +6,7 @@ from abc import ABC, abstractmethod
 from math import inf
 
 from trainer.clock import SYSTEM
-from trainer.contracts.messages import Benchmarked, Loaded, Message, Save, Started, Stop, Warned
+from trainer.contracts.messages import Benchmarked, Exported, Loaded, Message, Save, Started, Stop, Warned
 from trainer.errors import JobError
 from trainer.supervisor.lifecycle import observations as seen
 from trainer.supervisor.lifecycle.deadlines import interrupted
@@ -163,13 +163,17 @@ class Supervision(ABC):
     def _start_worker(self) -> None:
         run = self._run
         is_alone = run.processes == run.recipe.train.nodes == 1
-        self._worker = worker = run.launcher.take() if is_alone else Ranks(run.launcher, run.processes, self._folder)
+        self._worker = worker = (
+            run.launcher.take(run.recipe) if is_alone else Ranks(run.launcher, run.processes, self._folder)
+        )
         self._inbox.background("Reading the worker", lambda: self._read(worker))
         self._inbox.background("Preparing the worker", lambda: self._prepare(worker))
 
     def _read(self, worker: Workers) -> None:
         for reply in worker:
             self._inbox.post(reply)
+            if isinstance(reply, Exported) and not isinstance(worker, Ranks):  # the line may serve another job
+                return
         if not self._has_killed:
             self._inbox.post(seen.Faulted(worker.death()))
 

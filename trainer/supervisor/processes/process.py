@@ -102,6 +102,10 @@ class Process:
         last_words = self.log_tail().strip().rpartition("\n")[2]
         return JobError("worker_error", f"{name} exited with code {code}. {last_words[:500]}".strip())
 
+    def clear_log(self) -> None:
+        os.ftruncate(self._log, 0)
+        os.lseek(self._log, 0, os.SEEK_SET)  # the child writes at this very position
+
     def log_tail(self) -> str:
         start = max(os.fstat(self._log).st_size - LOG_TAIL_BYTES, 0)
         return redact(os.pread(self._log, LOG_TAIL_BYTES, start).decode(errors="replace"))

@@ -16,18 +16,22 @@ from trainer.worker.runtime.device import DTYPES, Device
 
 GB = 1e9
 MATMULS = {"cuda": (4096, 8, 1.0), "mps": (2048, 2, 0.8), "cpu": (512, 1, 0.7)}  # size, calls in a burst, seconds
+GLANCE_SHARE = {"cuda": 0.12, "mps": 0.12, "cpu": 0.05}  # of those seconds; a GPU must first raise its clock
 COPIED_FLOATS = {"cuda": 64 << 20, "mps": 8 << 20, "cpu": 8 << 20}
 
 
-def benchmark(device: Device, cores: int, scratch: str) -> Report:
+def benchmark(device: Device, cores: int, scratch: str, is_glance: bool = False) -> Report:
+    """A glance has no speeds but that of products."""
     began, where = time.monotonic(), device.place
     figures = _describe(where)
     full = where.type == "cuda" and figures["free_memory_gb"] < 1  # measuring would only run out of memory
     if not full:
-        figures |= _matmul(where, DTYPES[device.precision], figures.get("gpu_uuid")) | _transfers(where)
+        figures |= _matmul(where, DTYPES[device.precision], figures.get("gpu_uuid"), is_glance)
+    if not (full or is_glance):
+        figures |= _transfers(where)
     if where.type == "cuda":
         torch.cuda.empty_cache()
-    figures |= _disk(scratch)
+    figures |= {"free_disk_gb": shutil.disk_usage(scratch).free / GB} if is_glance else _disk(scratch)
     return Report(
         kind=where.type,
         precision=device.precision,
@@ -64,8 +68,10 @@ def _rate(work: Callable[[], object], where: torch.device, seconds: float, burst
     return calls / elapsed
 
 
-def _matmul(where: torch.device, dtype: torch.dtype, uuid: str | None) -> dict[str, Any]:
+def _matmul(where: torch.device, dtype: torch.dtype, uuid: str | None, is_glance: bool) -> dict[str, Any]:
     size, burst, seconds = MATMULS[where.type]
+    if is_glance:
+        seconds *= GLANCE_SHARE[where.type]
     generator = torch.Generator(where).manual_seed(0)
     left, right = torch.randn(2, size, size, device=where, generator=generator).to(dtype)
     first = left @ right

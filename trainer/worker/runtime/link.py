@@ -10,6 +10,7 @@ from trainer.contracts.channel import Channel
 from trainer.contracts.messages import (
     PULSE_SECONDS,
     Command,
+    Keep,
     Load,
     Phase,
     Pulse,
@@ -23,6 +24,8 @@ from trainer.contracts.messages import (
 )
 from trainer.files import ignore
 
+Order = RunBenchmark | Load | Train | Keep  # the commands that are carried out in turn
+
 
 class Stopped(BaseException):
     """Leave at this safe point. Not an `Exception`, so that no handler of ordinary faults takes it for one."""
@@ -34,7 +37,7 @@ class Link:
     def __init__(self, channel: Channel[RankReply, Command], rank: int = 0, ranks: int = 1) -> None:
         self._channel, self.rank, self.ranks = channel, rank, ranks
         self.waiting = False  # for other ranks
-        self.commands: queue.Queue[RunBenchmark | Load | Train] = queue.Queue()
+        self.commands: queue.Queue[Order] = queue.Queue()
         self.save_wanted = threading.Event()
         self.stop = threading.Event()
         self.on_stop_overdue: Callable[[], None] = ignore  # called on a thread of its own
@@ -60,10 +63,13 @@ class Link:
             case Stop():
                 self.stop.set()
                 threading.Timer(command.wait_seconds, lambda: self.on_stop_overdue()).start()
-            case RunBenchmark() | Load() | Train():
+            case RunBenchmark() | Load() | Train() | Keep():
                 self.commands.put(command)
             case _:
                 assert_never(command)
+
+    def forget_job(self) -> None:
+        self.on_stop_overdue = ignore
 
     def send(self, reply: RankReply) -> None:
         self._channel.send(reply)

@@ -1,15 +1,17 @@
 """One attempt's training, put together from the supervisor's spec."""
 
+import gc
 import pkgutil
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import asdict
 from functools import partial
 from pathlib import Path
 from typing import Any
+from weakref import WeakSet
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from trainer.adapters.adapter import Provenance
 from trainer.adapters.method import AdapterMethod
@@ -23,6 +25,9 @@ from trainer.objectives.preferences import Preference
 from trainer.recipe.schema import Recipe
 from trainer.worker.assembly import make_family, quantise_layer
 from trainer.worker.cache import Item, cache_split, remember
+from trainer.worker.keeping.kept import KeptBase
+from trainer.worker.keeping.shelf import KeepingShelf
+from trainer.worker.keeping.watch import NeedsReading
 from trainer.worker.memory.card import CardMemory
 from trainer.worker.parallel.group import RankGroup
 from trainer.worker.parallel.registry import choose_strategy
@@ -39,29 +44,30 @@ from trainer.worker.training.stepper import Stepper
 class Session:
     """A loaded model with its adapter and cached data, ready to train and export."""
 
-    def __init__(self, spec: WorkerSpec, device: Device, link: Link) -> None:
-        """Download, encode and load."""
+    def __init__(
+        self, spec: WorkerSpec, device: Device, link: Link, kept: KeptBase | None = None, keeps: bool = False
+    ) -> None:
+        """Download, encode and load. With `keeps`, the base can be handed back to `kept` afterwards."""
         self._spec, self._device, self._link = spec, device, link
+        self._kept, self._keeps = kept or KeptBase(), keeps
+        self._caches_on_disk = kept is not None
         self._ranks = ranks = RankGroup(link, device.place)
         self._recipe = recipe = Recipe.model_validate(ranks.value_of(0, spec.recipe))  # nodes may not disagree
         self._out, self._dataset, cache = Path(spec.out), Dataset(Path(spec.dataset)), Path(spec.cache)
-        lora, train = recipe.lora, recipe.train
+        train = recipe.train
         self._parallel = choose_strategy(train)(ranks, device.place)
         if train.deterministic:
             make_deterministic(device)
 
-        self.family = make_family(spec, recipe, self._dataset, device, link)
-        self.family.placement = self._memory = CardMemory(device.place, train, link, self._parallel.divides_model)
-
+        self._make_family()
         link.phase("cache")
         self._items = cache_split(self.family, self._dataset, "train", cache, link, ranks)
         self._held_out = cache_split(self.family, self._dataset, "validation", cache, link, ranks)
-        self.family.prepare(recipe.samples, partial(remember, cache, link, ranks=ranks))
-
-        link.phase("load")
-        self.method: AdapterMethod = pkgutil.resolve_name(choose_method(lora).implementation)(lora, train.seed)
-        with self._parallel.loading():
-            self.method.attach(self.family, self._place, self._quantise if train.quantize else None)
+        while not self._load():  # twice at most, since nothing is kept after the first time
+            del self.family, self.method, self._memory, self._shelf
+            gc.collect()
+            self._kept.drop()
+            self._make_family()
         if ranks.is_chief:
             for warning in self.family.target_warnings(self.method.paths):
                 link.warn("unusual_target", warning)
@@ -131,6 +137,32 @@ class Session:
         with self.state.using_weights(self.state.best or self.state.ema):
             return self._write_adapter(self._out / "adapter")
 
+    def hand_back(self) -> Collection[object]:
+        """Leaves the base for the next job. Returns, held weakly, what must end with this session."""
+        self._shelf.hand_back()
+        return WeakSet([self, self.family, self.method, self.state, *self._shelf.modules])
+
+    def _make_family(self) -> None:
+        self.family = make_family(self._spec, self._recipe, self._dataset, self._device, self._link)
+        self._memory = CardMemory(self._device.place, self._recipe.train, self._link, self._parallel.divides_model)
+        self._shelf = KeepingShelf(self._kept, self.family, self._memory, self._keeps, self._caches_on_disk)
+        self.family.placement, self.family.shelf = self._memory, self._shelf
+
+    def _load(self) -> bool:
+        """Puts the adapter on the base. Returns False if a kept base has turned out not to do."""
+        lora, train, shelf = self._recipe.lora, self._recipe.train, self._shelf
+        cache = Path(self._spec.cache)
+        self.family.prepare(self._recipe.samples, partial(remember, cache, self._link, ranks=self._ranks))
+        self._link.phase("load")
+        self.method: AdapterMethod = pkgutil.resolve_name(choose_method(lora).implementation)(lora, train.seed)
+        quantise = partial(shelf.quantise, quantise=self._quantise) if train.quantize else None
+        try:
+            with self._parallel.loading(), shelf.attaching():
+                self.method.attach(self.family, partial(shelf.place, place=self._place), quantise)
+        except NeedsReading:
+            return False
+        return True
+
     def _write_adapter(self, folder: Path) -> list[Path]:
         folder.mkdir(parents=True, exist_ok=True)
         recipe, adapter = self._recipe, self.method.adapter()
@@ -164,9 +196,9 @@ class Session:
         else:
             self._parallel.place(model)
 
-    def _quantise(self, layer: nn.Module) -> nn.Module:
+    def _quantise(self, layer: nn.Module, known: Mapping[str, Tensor] | None) -> nn.Module:
         assert self._recipe.train.quantize
-        return quantise_layer(layer, self._recipe.train.quantize, self._device, self._memory, self._link)
+        return quantise_layer(layer, self._recipe.train.quantize, self._device, self._memory, self._link, known)
 
     def _validate(self, stepper: Stepper, step: int) -> None:
         validated = stepper.validate(self._held_out)

@@ -1,0 +1,55 @@
+"""The room that quantised weights take on this machine's disk. They give way to whatever else a job must write."""
+
+import shutil
+from contextlib import suppress
+from pathlib import Path
+
+from trainer.host.scratch import workdir
+from trainer.host.settings import number_from_environment
+
+GB = 10**9
+DEFAULT_GB = 64
+RESERVE = 20 * GB  # that the cache leaves free, for datasets and checkpoints
+
+
+def cache_folder() -> Path:
+    """It has a folder for each model, last changed when that was last used."""
+    return workdir() / "quantised"
+
+
+def size_limit() -> float:
+    return number_from_environment("TRAIN_LORA_QUANTISED_GB", DEFAULT_GB) * GB
+
+
+def room_for(model: Path, size: int) -> bool:
+    """Whether this many more bytes may be written for a model. Others are removed for it, the longest unused first."""
+    others, limit = [folder for folder in _models() if folder != model], size_limit()
+    while _bytes_in([model, *others]) + size > limit or shutil.disk_usage(workdir()).free < size + RESERVE:
+        if not others:
+            return False
+        shutil.rmtree(others.pop(0), ignore_errors=True)
+    return True
+
+
+def give_way(folder: Path, size: float) -> None:
+    """Removes models until this many bytes, or the reserve, are free in a folder that is on the same disk."""
+    for model in _models():
+        with suppress(FileNotFoundError):  # another process has removed it
+            if model.stat().st_dev == folder.stat().st_dev and shutil.disk_usage(folder).free < max(size, RESERVE):
+                shutil.rmtree(model, ignore_errors=True)
+
+
+def _models() -> list[Path]:
+    used = {}
+    for model in cache_folder().glob("*"):
+        with suppress(FileNotFoundError):
+            used[model] = model.stat().st_mtime
+    return sorted(used, key=used.__getitem__)
+
+
+def _bytes_in(models: list[Path]) -> int:
+    total = 0
+    for file in (file for model in models for file in model.glob("*")):
+        with suppress(FileNotFoundError):
+            total += file.stat().st_size
+    return total
