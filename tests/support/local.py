@@ -21,9 +21,9 @@ from trainer.worker.training.session import Session
 class Training:
     """One attempt's session, and the messages that it would have sent to its supervisor."""
 
-    def __init__(self, spec, device):
+    def __init__(self, spec, device, kept=None):
         self.messages, self._spec, self._device = [], spec, device
-        self.session = Session(spec, device, Link(self))
+        self.session = Session(spec, device, Link(self), kept, keeps=kept is not None)
 
     def send(self, reply):
         self.messages.append({"kind": reply.kind, **asdict(reply)})
@@ -58,7 +58,8 @@ class Workbench:
         self._probes = probes  # a worker on a CPU does not, unless its memory is limited
         self._folder, self._place, self._count = Path(folder), place, itertools.count()
 
-    def load(self, recipe, changes=()):
+    def load(self, recipe, changes=(), kept=None):
+        """With `kept`, as a service's worker does."""
         recipe = parse_recipe(apply_overrides(recipe, {"checkpoint.every_seconds": None, **dict(changes)}))
         folder = self._folder / f"training-{next(self._count)}"
         folder.mkdir()
@@ -66,7 +67,7 @@ class Workbench:
         job_identity.frozen = job_identity.inputs.describe(ignore)
         spec = job_identity.worker_spec("job", folder / "cache", folder, ignore)
         precision = recipe.train.precision.replace("auto", "fp32")
-        return Training(spec, Device(torch.device(self._place), precision, reports_full_memory=self._probes))
+        return Training(spec, Device(torch.device(self._place), precision, reports_full_memory=self._probes), kept)
 
     def train(self, recipe, changes=(), checkpoint=None):
         return self.load(recipe, changes).run(checkpoint)

@@ -12,6 +12,7 @@ from trainer.contracts.host_report import Report
 from trainer.errors import JobError, describe
 from trainer.files import ignore
 from trainer.host.memory import memory_kills, usable_memory
+from trainer.host.quantised_cache import RESERVE, give_way
 from trainer.planning.adapter import checkpoint_bytes
 from trainer.planning.disk import least_encoded_bytes
 from trainer.planning.fit import GB
@@ -90,7 +91,8 @@ class RoomCheck:
         if subject.recipe.train.precision == "auto" and report.kind != "cuda":
             subject = replace(subject.with_settings({"train.precision": report.precision}), edition=subject.edition)
         card = report.free_memory_gb * GB if report.kind == "cuda" and report.free_memory_gb is not None else None
-        room, footprint = Room(card, usable_memory(), run.processes), _footprint(subject, MOST_BYTES_IN_A_TOKEN)
+        host = usable_memory(reclaimable=int(report.kept_host_gb * GB))
+        room, footprint = Room(card, host, run.processes), _footprint(subject, MOST_BYTES_IN_A_TOKEN)
         self._known = subject, room
 
         cached = sum(path.stat().st_size for path in run.cache.glob("*.safetensors"))
@@ -104,13 +106,18 @@ class RoomCheck:
 
 
 def disk_shortages(needs: Mapping[Path, float]) -> list[str]:
-    """The needs of folders on one disk add up. A folder need not exist yet."""
+    """The needs of folders on one disk add up. A folder need not exist yet.
+
+    Cached quantised weights are removed where they are in the way.
+    """
     totals, folders = Counter[int](), dict[int, Path]()
     for wanted, size in sorted(needs.items(), key=lambda need: need[1]):
         folder = next(path for path in (wanted, *wanted.parents) if path.exists())
         disk = folder.stat().st_dev
         totals[disk] += int(size)
         folders[disk] = folder
+    for disk, folder in folders.items():
+        give_way(folder, totals[disk] + RESERVE)
     return [
         f"The job has {totals[disk] / GB:.3g} GB more to write on the disk of {folder}, and {free / GB:.3g} GB is free."
         " HF_HOME says where models go, and TRAIN_LORA_WORKDIR where all else does."

@@ -1,4 +1,4 @@
-"""Quantised layers on the local disk, one file each, so that a worker that is killed half-way has not worked in vain."""
+"""Quantised layers on the local disk, one file each, so that a worker killed half-way has not worked in vain."""
 
 import logging
 import os
