@@ -5,8 +5,8 @@ import sys
 from pathlib import Path
 
 from tests.support import plants
-from tests.support.jobs import eventually
 from tests.support.keeping import BRIEF, Service
+from tests.support.servers import eventually
 
 
 def print_a_secret():
