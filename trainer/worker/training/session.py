@@ -140,7 +140,7 @@ class Session:
     def hand_back(self) -> Collection[object]:
         """Leaves the base for the next job. Returns, held weakly, what must end with this session."""
         self._shelf.hand_back()
-        return WeakSet([self, self.family, self.method, self.state, *self._shelf.modules])
+        return WeakSet([self, self._shelf, self.method, self.state, *self._shelf.modules])
 
     def _make_family(self) -> None:
         self.family = make_family(self._spec, self._recipe, self._dataset, self._device, self._link)
