@@ -115,8 +115,8 @@ class Session:
             self._reference.read if self._reference else Item.read,
         )
         if backend := "inductor" if recipe.train.compile is True else recipe.train.compile:
-            model, cache = next(iter(self.method.models.values())), Path(self._spec.cache)
-            compile_blocks(model, backend, stepper.probe, self._device.place, cache, link, ranks)
+            cache = Path(self._spec.cache)
+            compile_blocks(self._main_models, backend, stepper.probe, self._device.place, cache, link, ranks)
         elif self._device.reports_full_memory:  # on a resume too, which may be on a smaller card
             stepper.probe()
 
