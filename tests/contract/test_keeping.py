@@ -8,10 +8,11 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from safetensors.torch import load_file, save_file
 from torch import nn
 
-from tests.support import architectures, models
-from tests.support.keeping import WarmWorker
+from tests.support import architectures
+from tests.support.keeping import UNCHECKED, WarmWorker
 from trainer import JobError
 from trainer.adapters import quantise
 from trainer.host import quantised_cache
@@ -46,6 +47,7 @@ def test_a_sequence_of_language_jobs(warm, text_job):
     sequence = [
         ({"lora.targets": ["q_proj", "lm_head"], "train.gradient_checkpointing": True}, False),
         ({"lora.rank": 2, "train.seed": 5, "samples.prompts": ["a"], "samples.max_new_tokens": 2}, True),
+        ({"lora.method": "lokr", "lora.dropout": 0.0}, True),
         ({"lora.new_tokens": ["<new>"]}, False),  # it changes the tables
         ({}, False),
         ({"lora.dora": True}, False),  # it reads the weights
@@ -59,8 +61,9 @@ def test_a_sequence_of_language_jobs(warm, text_job):
 
 
 def test_every_family_is_kept(warm, family_job):
-    assert not warm.run(family_job, {"train.gradient_checkpointing": True, "lora.rank": 2})
-    assert warm.run(family_job, {"train.seed": 3}, is_last=True)
+    brief = {"train.steps": 1, "train.batch_size": 1}
+    assert not warm.run(family_job, brief | {"train.gradient_checkpointing": True, "lora.rank": 2}, cold=UNCHECKED)
+    assert warm.run(family_job, brief | {"train.seed": 3}, is_last=True)
 
 
 def test_a_denoiser_is_kept_beside_a_text_encoder_that_is_trained(warm, image_job):
@@ -85,8 +88,9 @@ def test_weights_that_changed_in_memory_or_on_disk_are_read_again(warm, text_job
     assert not warm.run(job, cold=cold, meddle=change_a_weight)
     assert not warm.run(job, cold=cold)
 
-    other = models.language_model(tmp_path / "other", initializer_range=0.1)
-    (other / "model.safetensors").replace(tmp_path / "model" / "model.safetensors")
+    file = tmp_path / "model" / "model.safetensors"
+    save_file({name: tensor * 2 for name, tensor in load_file(file).items()}, other := tmp_path / "other")
+    other.replace(file)
     assert not warm.run(job)
 
 

@@ -1,21 +1,12 @@
 """The life of a service's worker over several jobs, with real processes."""
 
 import os
-import sys
 from pathlib import Path
 
 from tests.support import plants
 from tests.support.keeping import BRIEF, Service
+from tests.support.keeping_plants import fail_if_told, print_a_secret
 from tests.support.servers import eventually
-
-
-def print_a_secret():
-    print("of the first job", file=sys.stderr)
-
-
-def fail_if_told():
-    if Path("fail").exists():
-        raise RuntimeError("planted")
 
 
 def test_one_worker_runs_jobs_until_one_fails(bench, text_job, tmp_path):

@@ -1,23 +1,24 @@
 """Jobs that follow one another on one worker: in this process, or through a launcher as a service runs them."""
 
-import gc
 import itertools
-import os
+from functools import partial
 from pathlib import Path
 
 import psutil
 from safetensors.torch import load_file
 
 from tests.support import plants
+from tests.support.keeping_plants import READ_BASE, note_reading
 from tests.support.local import identical
 from trainer import run_job
 from trainer.recipe.documents import apply_overrides
 from trainer.supervisor.launcher import Launcher
 from trainer.worker.keeping.kept import KeptBase
 from trainer.worker.keeping.shelf import KeepingShelf
+from trainer.worker.keeping.tidying import free_the_job
 
 BRIEF = {"train.steps": 2, "train.warmup_steps": 0}
-READ_BASE = ["trainer.worker.keeping.shelf:KeepingShelf._read"]
+UNCHECKED = (None, None)  # in place of a cold worker's result, for a job that only warms the worker
 
 
 class WarmWorker:
@@ -40,15 +41,15 @@ class WarmWorker:
         tensors, layout = cold or self.cold(recipe, changes)
         self._read.clear()
         training = self._workbench.load(recipe, BRIEF | dict(changes), self.kept).run()
-        assert identical(training.tensors, tensors) and training.of("started")[0]["layout"] == layout, changes
+        if tensors:
+            assert identical(training.tensors, tensors) and training.of("started")[0]["layout"] == layout, changes
         was_kept = next(iter(training.session.method.models)) not in self._read
         if meddle:
             meddle(training.session)
         its_objects = training.session.hand_back()
         del training
         if is_last:
-            gc.collect()
-            assert not list(its_objects)
+            free_the_job(its_objects)
         return was_kept
 
 
@@ -59,8 +60,8 @@ class Service:
         self._folder, self._count = Path(folder), itertools.count()
         self._notes = self._folder / "read.txt"
         self._notes.touch()
-        environment = plants.planted(plants.around(READ_BASE, _note_reading), *more_plants)
-        self.launcher = Launcher(environment | {"NOTES_OF_READING": str(self._notes)}, keep_spare=True)
+        environment = plants.planted(plants.around(READ_BASE, partial(note_reading, self._notes)), *more_plants)
+        self.launcher = Launcher(environment, keep_spare=True)
 
     def __enter__(self):
         return self
@@ -90,9 +91,3 @@ class Service:
         """Oldest first."""
         children = sorted(psutil.Process().children(), key=psutil.Process.create_time)
         return [child for child in children if "trainer.worker" in child.cmdline()]
-
-
-def _note_reading(original, shelf, name, read):
-    with Path(os.environ["NOTES_OF_READING"]).open("a") as notes:
-        print(name, file=notes)
-    return original(shelf, name, read)

@@ -23,8 +23,9 @@ def size_limit() -> float:
 
 def room_for(model: Path, size: int) -> bool:
     """Whether this many more bytes may be written for a model. Others are removed for it, the longest unused first."""
+    cache_folder().mkdir(parents=True, exist_ok=True)
     others, limit = [folder for folder in _models() if folder != model], size_limit()
-    while _bytes_in([model, *others]) + size > limit or shutil.disk_usage(workdir()).free < size + RESERVE:
+    while _bytes_in([model, *others]) + size > limit or shutil.disk_usage(cache_folder()).free < size + RESERVE:
         if not others:
             return False
         shutil.rmtree(others.pop(0), ignore_errors=True)

@@ -29,7 +29,7 @@ class Keeper:
         self._asking = in_background("Keeping the worker", lambda: self._ask(worker))
 
     def wait(self, recipe: Recipe, stop: threading.Event) -> None:
-        while _base_of(recipe) == self._base and SYSTEM.now() < self._ready_by and not stop.is_set():
+        while self._suits(recipe) and SYSTEM.now() < self._ready_by and not stop.is_set():
             if finishes_within(self._asking, 0.1):
                 return
 
@@ -38,12 +38,16 @@ class Keeper:
         self._expiry.cancel()
         with self._lock:
             worker, self._worker = self._worker, None
-            if worker and recipe and self._is_ready and _base_of(recipe) == self._base and not worker.has_exited():
+            if worker and recipe and self._is_ready and self._suits(recipe) and not worker.has_exited():
                 worker.clear_log()
                 return worker
             if worker:
                 worker.kill()
         return None
+
+    def _suits(self, recipe: Recipe) -> bool:
+        """A captioner runs in a process of its own, for which a kept base would not make way."""
+        return _base_of(recipe) == self._base and not recipe.data.autocaption
 
     def _ask(self, worker: WorkerProcess) -> None:
         worker.send(Keep())

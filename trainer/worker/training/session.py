@@ -166,6 +166,8 @@ class Session:
     def _write_adapter(self, folder: Path) -> list[Path]:
         folder.mkdir(parents=True, exist_ok=True)
         recipe, adapter = self._recipe, self.method.adapter()
+        for note in adapter.notes:
+            self._link.warn("save_precision", note)
         tags = self.family.spec.data_kind.count_tags(self._dataset, recipe.data)
         buckets = Counter(item.shape.group for item in self._items)
         revision = None if recipe.model.config else self._spec.model.get("commit")
@@ -219,7 +221,12 @@ class Session:
         for index, prompt in enumerate(settings.prompts):
             try:
                 self._link.tick(warming=True)
-                with torch.no_grad(), self._device.autocast(), torch.compiler.set_stance("force_eager"):
+                with (
+                    torch.no_grad(),
+                    self._device.autocast(),
+                    torch.compiler.set_stance("force_eager"),
+                    self.method.unassisted(),
+                ):
                     seed = derive_seed(self._recipe.train.seed, "sample", index)
                     tick = partial(self._link.safe_point, warming=True)
                     made = self._memory.with_room(partial(self.family.generate, prompt, seed, settings, tick))
