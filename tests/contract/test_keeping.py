@@ -112,8 +112,8 @@ def test_a_new_worker_quantises_only_the_layers_whose_files_are_damaged(warm, te
     cold = warm.cold(text_job, FP8)
     assert converted_by_a_new_worker(FP8, cold) == 14
     assert converted_by_a_new_worker(FP8, cold) == 0
-    dora = FP8 | {"lora.dora": True}
-    assert converted_by_a_new_worker(dora, warm.cold(text_job, dora)) == 0
+    more = FP8 | {"lora.new_tokens": ["<new>"], "lora.rank": 2}
+    assert converted_by_a_new_worker(more, warm.cold(text_job, more)) == 0
 
     flipped, cut, gone, misplaced, other, *_ = sorted(cache_folder().glob("*/*"))
     flipped.write_bytes((content := flipped.read_bytes())[:-1] + bytes([content[-1] ^ 1]))

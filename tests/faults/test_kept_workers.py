@@ -7,6 +7,7 @@ from tests.support import plants
 from tests.support.keeping import BRIEF, Service
 from tests.support.keeping_plants import fail_if_told, print_a_secret
 from tests.support.servers import eventually
+from trainer.models.causal_lm.spec import MODEL
 
 
 def test_one_worker_runs_jobs_until_one_fails(bench, text_job, tmp_path):
@@ -14,7 +15,7 @@ def test_one_worker_runs_jobs_until_one_fails(bench, text_job, tmp_path):
     second = {"lora.rank": 2, "train.seed": 9, "lora.targets": ["q_proj"]}
     with Service(tmp_path, *in_each_step) as service:
         first = {"train.gradient_checkpointing": True, "samples.prompts": ["a"], "samples.max_new_tokens": 2}
-        assert service.run(text_job, first) == "succeeded" and service.read == ["model"]
+        assert service.run(text_job, first) == "succeeded" and service.read == [MODEL]
         worker, measured = service.workers()[0], service.host
 
         assert service.run(text_job, second) == "succeeded" and not service.read
@@ -39,6 +40,6 @@ def test_a_worker_ends_for_another_base_and_when_it_is_idle_for_too_long(text_jo
     with Service(tmp_path) as service:
         assert service.run(text_job) == "succeeded"
         first, spare = service.workers()
-        assert service.run(text_job, {"train.quantize": "fp8"}) == "succeeded" and service.read == ["model"]
+        assert service.run(text_job, {"train.quantize": "fp8"}) == "succeeded" and service.read == [MODEL]
         assert not first.is_running() and spare.is_running()
         eventually(lambda: not spare.is_running())

@@ -6,7 +6,6 @@ from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 
 from trainer.host.cpu import threads_for_each
-from trainer.host.quantised_cache import size_limit
 from trainer.host.recent import RecentBenchmark
 from trainer.host.settings import number_from_environment
 from trainer.recipe.schema import Recipe
@@ -21,7 +20,6 @@ class Launcher:
 
     def __init__(self, environment: Mapping[str, str] | None = None, keep_spare: bool = False) -> None:
         self.environment, self._keep_spare = environment or {}, keep_spare
-        size_limit()  # a wrong value is reported before any GPU time is spent
         self.recent_benchmark = RecentBenchmark()
         self._idle_limit = number_from_environment("TRAIN_LORA_KEEP_SECONDS", DEFAULT_KEEP_SECONDS) if keep_spare else 0
         self._parent = ThreadPoolExecutor(1)  # Linux kills a worker when the thread that started it ends

@@ -15,6 +15,7 @@ from trainer.contracts.events import JobEnded
 from trainer.errors import JobError, as_job_error
 from trainer.events import Event
 from trainer.host.identity import this_process, worker_id
+from trainer.host.quantised_cache import size_limit
 from trainer.host.scratch import job_folder, run_folder
 from trainer.job.claim import Candidate, Closed, Settled, withdraw_cancel
 from trainer.job.history import write_chunk
@@ -71,6 +72,8 @@ def check_setup(recipe: Recipe, output: bool = True) -> None:
         check_output(Path(recipe.output))
     check_trackers(recipe.tracking)
     check_hub(recipe.hub)
+    if recipe.train.quantize:
+        size_limit()
 
 
 def _index(job: Job, recipe: Recipe | None = None) -> None:

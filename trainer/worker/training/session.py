@@ -116,7 +116,7 @@ class Session:
         )
         if backend := "inductor" if recipe.train.compile is True else recipe.train.compile:
             cache = Path(self._spec.cache)
-            compile_blocks(self._main_models, backend, stepper.probe, self._device.place, cache, link, ranks)
+            compile_blocks(self.method.main_models, backend, stepper.probe, self._device.place, cache, link, ranks)
         elif self._device.reports_full_memory:  # on a resume too, which may be on a smaller card
             stepper.probe()
 
@@ -188,12 +188,8 @@ class Session:
         self._link.phase("load")
         return reference
 
-    @property
-    def _main_models(self) -> list[nn.Module]:
-        return list(self.method.models.values())[: self.family.main_models]
-
     def _place(self, model: nn.Module) -> None:
-        if model in self._main_models:
+        if model in self.method.main_models:
             self._memory.place_main(model, self._parallel.place)
         else:
             self._parallel.place(model)
