@@ -1,8 +1,8 @@
-"""What the supervisor's side asks of the program that uses a finished adapter. It answers with a worker's replies."""
+"""What the supervisor's side asks of the program that uses an adapter or a captioner. It answers with a worker's replies."""
 
 from dataclasses import dataclass
 
-from trainer.contracts.messages import Message, WorkerSpec
+from trainer.contracts.messages import Message, Place, WorkerSpec
 
 
 @dataclass(frozen=True)
@@ -24,4 +24,16 @@ class Merge(Message):
     adapter: str  # the file of its weights, beside the job's other files
 
 
-Request = Generate | Merge
+@dataclass(frozen=True)
+class Caption(Message):
+    """Describe each of the images, and answer with one `Sampled` for each, in their order."""
+
+    kind = "caption"
+    model: Place
+    prompt: str
+    dataset: str
+    images: list[str]  # by their hashes
+    device: str
+
+
+Request = Generate | Merge | Caption

@@ -58,7 +58,10 @@ def preview_lines(entries: Sequence[Mapping[str, Any]]) -> Iterator[str]:
         yield ""
         if "caption" in entry:
             yield f"--- {entry['source']}: {'x'.join(map(str, entry['size']))}, repeats {entry['repeats']}"
-            yield entry["caption"] or "(no caption)"
+            if entry.get("is_model_caption"):
+                yield f"{entry['caption']} (and what data.autocaption writes)".lstrip()
+            else:
+                yield entry["caption"] or "(no caption)"
         else:
             yield f"--- {entry['source']}: {entry['tokens']} tokens; {_OPEN} {_CLOSE} marks what is trained"
             yield "".join(f"{_OPEN}{text}{_CLOSE}" if is_trained else text for text, is_trained in runs(entry))

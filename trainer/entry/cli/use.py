@@ -17,7 +17,7 @@ def generate(
     job_id: JobId,
     prompt: Annotated[str, typer.Argument(metavar="PROMPT", help="What to answer, or to draw.")],
     base: Annotated[bool, typer.Option("--base", help="Leave the adapter out, for comparison.")] = False,
-    output: Annotated[Path | None, typer.Option("--output", "-o", help="The picture's file. Default: ID.png.")] = None,
+    output: Annotated[Path | None, typer.Option("--output", "-o", help="The file. Default: ID.png, or ID.mp4.")] = None,
     seed: Annotated[int | None, typer.Option(help="Of the picture. Default: that of the job's first sample.")] = None,
     step: Step = None,
     store: StoreUrl = None,

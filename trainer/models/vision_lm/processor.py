@@ -34,13 +34,8 @@ class ImageProcessor:
         if tuple(map(int, transformers.__version__.split(".")[:2])) < LEAST_TRANSFORMERS:
             needed = ".".join(map(str, LEAST_TRANSFORMERS))
             raise JobError("setup_invalid", f"Rows with images need transformers {needed} or later")
-        kind = _without_video_and_audio(getattr(transformers, str(PROCESSORS[config.model_type])))
-        images = transformers.AutoImageProcessor.from_pretrained(
-            location, revision=revision, backend="pil", trust_remote_code=False
-        )
-        settings = kind.get_processor_dict(location, revision=revision)[0] | dict.fromkeys(kind.get_attributes())
-        self._processor = kind.from_dict(settings | {"tokenizer": tokenizer, "image_processor": images})
-        self._options = {"size": _size_for(resolution, images)} if resolution else {}
+        self._processor = load_processor(location, revision, tokenizer, config)
+        self._options = {"size": _size_for(resolution, self._processor.image_processor)} if resolution else {}
         self.token: str = self._processor.image_token  # which the chat template writes for an image
         self.feature_id: int = config.image_token_id
         self.placeholder = lru_cache(maxsize=4096)(self._placeholder)
@@ -60,6 +55,15 @@ class ImageProcessor:
             return self._processor(images=[[image]], text=[self.token], **options)
         except ValueError as error:
             raise Refused(f"the model takes no image of {image.width}x{image.height} ({str(error)[:200]})") from None
+
+
+def load_processor(location: str, revision: str | None, tokenizer: Any, config: Any) -> Any:
+    kind = _without_video_and_audio(getattr(transformers, str(PROCESSORS[config.model_type])))
+    images = transformers.AutoImageProcessor.from_pretrained(
+        location, revision=revision, backend="pil", trust_remote_code=False
+    )
+    settings = kind.get_processor_dict(location, revision=revision)[0] | dict.fromkeys(kind.get_attributes())
+    return kind.from_dict(settings | {"tokenizer": tokenizer, "image_processor": images})
 
 
 def _without_video_and_audio(kind: Any) -> Any:

@@ -13,6 +13,7 @@ from trainer.job.claim import PERIODS_TO_TAKEOVER, busy
 from trainer.job.gang import Node, Roster, read_roster, write_node
 from trainer.job.records import Beat, Claim, Ending
 from trainer.supervisor.lifecycle import observations as seen
+from trainer.supervisor.lifecycle.captioning import with_captions
 from trainer.supervisor.lifecycle.invocation import Invocation
 from trainer.supervisor.lifecycle.preparation import examine_room, has_remote_model, measure
 from trainer.supervisor.lifecycle.states import Stage
@@ -117,6 +118,7 @@ class Follower(Supervision):
             inbox.enter("download", on_store=True)
         spec = job_identity.worker_spec(run.job.id, run.cache, self._folder, inbox.fetched)
         examine_room(inbox, self._gate, self._room.judge)
+        spec = with_captions(run, inbox, spec, is_owner=False)
         inbox.enter("load")
         worker.send(Load(spec))
         inbox.wait_for_answer()

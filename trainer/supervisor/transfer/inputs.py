@@ -1,13 +1,19 @@
 """A job's dataset, starting adapter and base model on this machine: read from their sources, or from the store."""
 
 import shutil
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from importlib.util import find_spec
 from pathlib import Path
 
 from trainer.contracts.editions import EDITION
 from trainer.contracts.messages import Place
+from trainer.datasets.autocaption import uncaptioned
+from trainer.datasets.clips.decoding import require_pyav
+from trainer.datasets.clips.frames import sample_length
+from trainer.datasets.clips.kind import NO_VIDEO_MODEL, Clips
 from trainer.datasets.frozen import Dataset
+from trainer.datasets.kind import Timing
 from trainer.datasets.order import share_of, steps_per_epoch
 from trainer.datasets.staging import Staged, stage_dataset
 from trainer.datasets.text.objectives import objective_of
@@ -15,7 +21,9 @@ from trainer.errors import JobError
 from trainer.files import OnBytes
 from trainer.host.scratch import workdir
 from trainer.job.frozen import Frozen, dataset_key, init_key
-from trainer.models.registry import check_settings, detect_family, usual_config
+from trainer.models.registry import FAMILIES, check_settings, detect_family, usual_config
+from trainer.models.spec import FamilySpec
+from trainer.models.vision_lm.spec import VisionLMSpec
 from trainer.models.weight_checks import check_weights
 from trainer.recipe.paths import value_at
 from trainer.recipe.rules import MODEL_KEYS, given_settings, training_settings
@@ -27,8 +35,11 @@ from trainer.sources.guard import Guard
 from trainer.sources.peek import Glimpse, peek
 from trainer.sources.single_file import components_in, tensor_names
 from trainer.store.base import NotFound, Store
+from trainer.supervisor.transfer.captioner import check_place, find_captioner
+from trainer.supervisor.transfer.clip_timing import look_up_timing, timing_of
 from trainer.supervisor.transfer.survey import count_samples
 
+SOURCE_GONE = ("source_missing", "source_unavailable")
 PREFERENCE_LEARNING_RATE = 2e-5  # their losses are sums over whole answers, and soon leave the reference behind
 
 
@@ -43,7 +54,12 @@ class LocalInputs:
         self.models: dict[str, BaseModel] = {}
         self.dataset: Dataset | None = None
         self.idle_settings: list[str] = []
+        self.family: FamilySpec | None = None  # once it has been described
         self._edition = EDITION
+        self._timing: Timing | None = None
+        self._knows_timing = self._has_met_clips = False
+        if recipe.data.autocaption:
+            check_place(recipe.data.autocaption, guard)
         self._commits: dict[str, str] = {}
         self._counts: dict[str, int] = {}  # of samples, by the dataset's digest; counting may tokenise every row
 
@@ -54,18 +70,57 @@ class LocalInputs:
         if any(self._commits.get(key, commit) != commit for key, commit in read.items()):
             self.staged = self.dataset = None
 
+    def pin_timing(self, frozen: Frozen) -> None:
+        """The model is this job's, so it need not be looked at to tell whether videos are read."""
+        settings = frozen.resolved | frozen.settings
+        self._settle_timing(timing_of(FAMILIES[frozen.family], self._recipe.data, settings))
+
+    def _settle_timing(self, timing: Timing | None) -> None:
+        if self._has_met_clips and timing != self._timing:
+            self.staged = self.dataset = None
+        self._timing, self._knows_timing = timing, True
+
+    def _ask_timing(self) -> Timing | None:
+        """Staging asks only about a source that holds a video."""
+        if not self._knows_timing:
+            self._settle_timing(look_up_timing(self._recipe, self._folder / "glance", self._guard))
+        self._has_met_clips = True
+        return self._timing
+
     def read_data(self, on_bytes: OnBytes, edition: int = EDITION) -> Staged:
         """`staged` and `dataset` are those of the edition that was asked for last."""
         if self.staged is None or edition != self._edition:
             self.staged, self.dataset, self._edition = None, None, edition
             own_folders = [Path(path) for path in (self._store.location, self._recipe.output, workdir()) if path]
-            data, folder = self._recipe.data, self._folder / "data"
-            objective = self._recipe.train.objective
-            self.staged = stage_dataset(
-                data, folder, on_bytes, own_folders, self._is_stored, self._guard, edition, self._commits, objective
-            )
+            with self._explaining_clips():
+                self.staged = stage_dataset(
+                    self._recipe.data,
+                    self._folder / "data",
+                    on_bytes,
+                    own_folders,
+                    self._is_stored,
+                    self._guard,
+                    edition,
+                    self._commits,
+                    self._recipe.train.objective,
+                    video=self._ask_timing,
+                    shown=self._recipe.samples.control,
+                )
             self.dataset = self.staged.dataset
         return self.staged
+
+    @contextmanager
+    def _explaining_clips(self) -> Iterator[None]:
+        """Without a video model, the table of a folder of clips is taken for rows of text, which needs a word."""
+        try:
+            yield
+        except JobError as error:
+            is_passed_over = self._has_met_clips and not self._timing and NO_VIDEO_MODEL not in error.message
+            if error.code == "data_invalid" and is_passed_over:
+                raise JobError(
+                    error.code, f"{error.message}\nThe data's videos were not read. {NO_VIDEO_MODEL}"
+                ) from None
+            raise
 
     def read_init(self, on_bytes: OnBytes) -> str | None:
         lora = self._recipe.lora
@@ -99,9 +154,16 @@ class LocalInputs:
         keys = [key for key in MODEL_KEYS[1:] if value_at(recipe, key) or (key == "model.config" and model.file)]
         parts = {key: self.read_model(on_bytes, key=key) for key in keys}
         layout = parts.get("model.config", model)
-        self.idle_settings = check_settings(family := detect_family(layout, staged.kind), recipe)
+        with self._explaining_clips():
+            self.family = family = detect_family(layout, staged.kind)
+        self.idle_settings = check_settings(family, recipe)
 
         marks = tensor_names(model.file, model.name) if model.file else ()
+        if self._has_met_clips:  # a model in an archive is seen only now
+            self._settle_timing(timing_of(family, recipe.data, family.defaults(layout, 1, marks)))
+            staged = self.read_data(on_bytes)
+        family.check_data(recipe, staged.dataset)
+        self._check_captioner(staged.dataset)
         supplied = [*(components_in(marks) if marks else ()), *(key.removeprefix("model.") for key in parts)]
         layout.require_weights(family.hub_files(supplied))
         check_weights(family, recipe, {"model.name": model, **parts})
@@ -110,6 +172,10 @@ class LocalInputs:
         samples = self._counts[staged.digest]
         defaults = {"lora.alpha": float(recipe.lora.rank), **family.defaults(layout, samples, marks)}
         defaults |= {"model.config": layout.name} if model.file else {}
+        if isinstance(family.data_kind, Clips):  # kept with the job, since `generate` does without the data
+            defaults["samples.frames"] = sample_length(recipe.samples, staged.dataset)
+            if recipe.samples.prompts and defaults["samples.frames"] > 1:
+                require_pyav("A sample of several frames is an MP4 file, and writing it")
         if (objective := objective_of(staged.dataset)) != "sft":
             defaults |= {"train.objective": objective, "train.learning_rate": PREFERENCE_LEARNING_RATE}
         elif "train.beta" in given_settings(recipe):
@@ -147,10 +213,20 @@ class LocalInputs:
         weights |= {key.removeprefix("model."): model.place for key, model in models.items()}
         return layout.place, weights
 
+    def _check_captioner(self, dataset: Dataset) -> None:
+        if not (name := self._recipe.data.autocaption):
+            if "data.autocaption_prompt" in given_settings(self._recipe):
+                raise JobError("recipe_invalid", "data.autocaption_prompt does nothing without data.autocaption")
+        elif uncaptioned(dataset):
+            find_captioner(name, self._folder / "captioner").require_weights(VisionLMSpec().hub_files())
+        else:
+            self.idle_settings.append("data.autocaption does nothing, since every image has a caption")
+
     def _usual_config(self) -> str:
         model = self.models["model.name"]
         assert model.file
-        return usual_config(tensor_names(model.file, model.name), model.name)
+        edits = any(subset.control for subset in self._recipe.data.all_subsets)
+        return usual_config(tensor_names(model.file, model.name), model.name, edits)
 
     def upload(self, frozen: Frozen, on_bytes: OnBytes) -> None:
         if not self._is_stored(frozen.dataset):

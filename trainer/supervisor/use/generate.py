@@ -8,6 +8,8 @@ from typing import Any
 
 from trainer.contracts.messages import Sampled
 from trainer.contracts.use import Generate
+from trainer.datasets.clips.decoding import require_pyav
+from trainer.datasets.clips.kind import Clips
 from trainer.datasets.order import derive_seed
 from trainer.errors import JobError, writing
 from trainer.host.scratch import run_folder
@@ -36,8 +38,14 @@ def generate(
         raise JobError("setup_invalid", "The prompt is empty")
     finished = find_finished(job, step, {**changes, "samples.prompts": [prompt]}, _CHANGEABLE)
     recipe = finished.recipe
-    if FAMILIES[finished.frozen.family].predicts != "tokens":
-        output = _check_picture(output or _free_name(f"{job.id}-base" if base else job.id))
+    family = FAMILIES[finished.frozen.family]
+    takes_clips = isinstance(family.data_kind, Clips)
+    frames = (recipe.samples.frames or finished.frozen.resolved.get("samples.frames", 1)) if takes_clips else 1
+    if frames > 1:
+        require_pyav("Writing an MP4 file")
+    if family.predicts != "tokens":
+        suffix = ".mp4" if frames > 1 else ".png"
+        output = _check_output(output or _free_name(f"{job.id}-base" if base else job.id, suffix), suffix)
     elif output or seed is not None:
         problem = f"Job {job.id} answers with its likeliest text, so it takes neither an output file nor a seed"
         raise JobError("setup_invalid", problem)
@@ -48,6 +56,8 @@ def generate(
         spec, adapter = bring_here(finished, scratch, scratch)
         if "samples.max_new_tokens" not in changes and recipe.samples.max_new_tokens == Samples().max_new_tokens:
             spec.recipe["samples"]["max_new_tokens"] = ANSWER_TOKENS
+        if takes_clips:
+            spec.recipe["samples"]["frames"] = frames
         seed = derive_seed(recipe.train.seed, "sample", 0) if seed is None else seed
         answer, warnings = ask_program(Generate(spec, None if base else adapter, seed), on_progress)
         assert isinstance(answer, Sampled)
@@ -58,15 +68,16 @@ def generate(
     return {"job_id": job.id, "prompt": prompt, "base": base, **made, "warnings": warnings}
 
 
-def _free_name(stem: str) -> Path:
-    names = (Path(f"{stem}-{number}.png" if number > 1 else f"{stem}.png") for number in itertools.count(1))
+def _free_name(stem: str, suffix: str) -> Path:
+    names = (Path(f"{stem}-{number}{suffix}" if number > 1 else stem + suffix) for number in itertools.count(1))
     return next(name for name in names if not name.exists())
 
 
-def _check_picture(path: Path) -> Path:
+def _check_output(path: Path, suffix: str) -> Path:
     path = path.expanduser().absolute()
-    if path.suffix.lower() != ".png":
-        raise JobError("setup_invalid", f"The picture is a PNG, so {path.name} must end in .png")
+    if path.suffix.lower() != suffix:
+        what = "The picture is a PNG" if suffix == ".png" else "The video is an MP4"
+        raise JobError("setup_invalid", f"{what}, so {path.name} must end in {suffix}")
     with writing(path):
         path.parent.mkdir(parents=True, exist_ok=True)
         path.touch(exist_ok=False)  # to find out now, and not after minutes of work

@@ -7,7 +7,7 @@ from typing import Any
 
 from trainer.contracts.channel import Channel
 from trainer.contracts.messages import Failed
-from trainer.contracts.use import Generate, Request
+from trainer.contracts.use import Caption, Generate, Request
 from trainer.worker.runtime.environment import tune_process
 from trainer.worker.runtime.faults import classify
 from trainer.worker.runtime.imports import import_quickly
@@ -18,6 +18,8 @@ from trainer.worker.runtime.link import Link
 def carry_out(request: Request, link: Link) -> None:
     if isinstance(request, Generate):
         link.send(import_quickly("trainer.worker.use.generate").generate(request, link))
+    elif isinstance(request, Caption):
+        import_quickly("trainer.worker.programs.caption").caption(request, link)
     else:
         link.send(import_quickly("trainer.worker.use.merge").merge(request, link))
 
