@@ -1,4 +1,4 @@
-"""What the supervisor's side asks of the program that uses an adapter or a captioner. It answers with a worker's replies."""
+"""What the supervisor's side asks of the program that uses an adapter or a captioner. It replies as a worker."""
 
 from dataclasses import dataclass
 

@@ -11,6 +11,8 @@ from trainer.events import to_line
 from trainer.job.layout import Job
 from trainer.report.story import Story
 
+MOST_VIDEO_BYTES = 100_000_000  # in one file
+
 # In scripts/. Those of a page are joined in this order, and share their names.
 _COMMON = ("dom", "words", "widgets", "charts", "samples", "attempts", "advice", "job")
 _FILE = (*_COMMON, "file")
@@ -20,10 +22,14 @@ _LIVE = (*_COMMON, "server", "actions", "list", "compare", "hosts", "live")
 def report_page(job: Job, price_per_hour: float | None) -> str:
     story = Story(job)
     content = story.read(price_per_hour)
-    names = [sample["image"] for sample in content["samples"] if "image" in sample]
+    names, room = [], MOST_VIDEO_BYTES
+    for sample in reversed(content["samples"]):  # the newest videos are kept
+        room -= sample.get("video_bytes", 0)
+        if "image" in sample and (room >= 0 or "video_bytes" not in sample):
+            names.append(sample["image"])
     with ThreadPoolExecutor(8) as pool:
         images = {name: data for name, data in zip(names, pool.map(story.thumbnail, names), strict=True) if data}
-    encoded = {name: base64.b64encode(data).decode() for name, data in images.items()}
+    encoded = {name: base64.b64encode(data).decode() for name, (data, _) in images.items()}
     return render(content | {"images": encoded, "made_at": job.clock.wall()})
 
 

@@ -15,9 +15,10 @@ from trainer.contracts import events
 from trainer.events import Event
 from trainer.files import digest
 from trainer.job.account import statement
+from trainer.job.captions import Batch, StoredCaptions
 from trainer.job.details import Positions, full_status
 from trainer.job.history import History
-from trainer.job.inputs import load_inputs
+from trainer.job.inputs import Stored, load_inputs
 from trainer.job.layout import Job
 from trainer.job.preview import read_preview, runs
 from trainer.redact import unsigned
@@ -28,6 +29,7 @@ from trainer.store.base import NotFound
 
 MOST_SAMPLES = 400  # more are thinned out by step
 MOST_WARNINGS = 200  # the last
+CAPTION_BATCHES = 16  # that are shown
 THUMBNAIL = (512, 512)
 
 
@@ -42,6 +44,7 @@ class Story:
         self._metrics: dict[str, Curve] = defaultdict(Curve)
         self._samples: dict[int, dict[str, dict[str, Any]]] = defaultdict(dict)  # by step, then prompt
         self._images: dict[str, str] = {}
+        self._captions: dict[str, dict[int, Batch]] = defaultdict(dict)  # by their prefix; a batch never changes
         self._warnings: deque[dict[str, Any]] = deque(maxlen=MOST_WARNINGS)
 
     def read(self, price_per_hour: float | None = None) -> dict[str, Any]:
@@ -68,18 +71,40 @@ class Story:
                 "samples": self._some_samples({snapshot["step"] for snapshot in status.details["snapshots"]}),
                 "preview": [_previewed(entry) for entry in read_preview(self._job)],
                 "warnings": list(self._warnings),
+                **self._model_captions(stored),
             }
 
-    def thumbnail(self, name: str) -> bytes | None:
+    def thumbnail(self, name: str) -> tuple[bytes, str] | None:
+        """A small copy of a picture, or a video as it is, and its media type."""
         if name not in self._images:  # the page may have its name from before the server was restarted
             with self._lock:
                 self._catch_up()
         with suppress(KeyError, NotFound, OSError):  # no such sample, or no picture: the page shows a gap
-            image = Image.open(io.BytesIO(self._job.store.get(self._images[name])))
+            content = self._job.store.get(key := self._images[name])
+            if key.endswith(".mp4"):
+                return content, "video/mp4"
+            image = Image.open(io.BytesIO(content))
             image.thumbnail(THUMBNAIL)
             image.save(small := io.BytesIO(), "webp", quality=85)
-            return small.getvalue()
+            return small.getvalue(), "image/webp"
         return None
+
+    def _model_captions(self, stored: Stored | None) -> dict[str, Any]:
+        if not (stored and stored.frozen and (model := stored.recipe.data.autocaption)):
+            return {}
+        captions = StoredCaptions(self._job, stored.frozen.dataset, stored.recipe.data)
+        known = self._captions[captions.prefix]
+        if wanted := set(range(CAPTION_BATCHES)) - known.keys():
+            known |= captions.read(wanted)
+        rows = [{"source": name, "caption": text} for batch in known.values() for name, text in batch.values()]
+        return {
+            "captions": {
+                "model": model if is_hub_id(model) else PurePosixPath(model).name,
+                "prompt": stored.recipe.data.autocaption_prompt,
+                "rows": sorted(rows, key=lambda row: row["source"]),
+                "all_at": self._job.store.uri(captions.prefix) if len(known) == CAPTION_BATCHES else None,
+            }
+        }
 
     def _catch_up(self) -> None:
         for event in self._history.unread():
@@ -103,6 +128,8 @@ class Story:
                 if key := news.file.get("key"):
                     sample["image"] = digest(key)[:16]
                     self._images[sample["image"]] = key
+                    if key.endswith(".mp4"):
+                        sample["video_bytes"] = news.file.get("bytes", 0)
                 self._samples[news.step][news.prompt] = sample
             case events.JobWarning():
                 self._warnings.append({"attempt": attempt, "code": news.code, "message": news.message})

@@ -2,8 +2,9 @@
 
 const stored = JSON.parse(document.getElementById("story").textContent);
 
-function storedPicture(jobId, name, alt) {
+function storedPicture(jobId, name, alt, isVideo) {
   const image = stored.images[name];
+  if (isVideo) return image ? player(`data:video/mp4;base64,${image}`, alt) : gap("This video is not in this file.");
   return image ? thumbnail(`data:image/webp;base64,${image}`, alt) : gap("This picture is not in the store.");
 }
 

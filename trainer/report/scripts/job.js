@@ -85,6 +85,7 @@ function jobPage(story, media, buttons) {
     filesSection(story, media),
     snapshotsSection(story, media),
     previewSection(story),
+    captionsSection(story),
     attemptsSection(story),
     accountSection(story),
     warningsSection(story),

@@ -1,5 +1,5 @@
 // What went into a job and what came out: its data, its samples, and the files to download.
-// `media` gives `picture(jobId, name, alt)` and, on a live page, `download(jobId, file, step, label)`.
+// `media` gives `picture(jobId, name, alt, isVideo)` and, on a live page, `download(jobId, file, step, label)`.
 
 function enlarge(src, alt) {
   const dialog = document.querySelector("dialog");
@@ -10,13 +10,15 @@ function enlarge(src, alt) {
 
 const thumbnail = (src, alt) =>
   h("button", { class: "picture", onclick: () => enlarge(src, alt) }, h("img", { src, alt }));
+const player = (src, label) =>
+  h("video", { class: "picture", src, "aria-label": label, controls: "", loop: "", playsinline: "", preload: "metadata" });
 const gap = (words, drawn) => h("div", { class: "picture quiet", drawn }, words);
 const distinct = (values) => [...new Set(values)];
 
 function sampleAt({ status, samples }, step, prompt, media) {
   const found = samples.find((sample) => sample.step === step && sample.prompt === prompt);
   if (!found) return quiet(NOTHING);
-  return found.image ? media.picture(status.job_id, found.image, prompt) : text(found.text);
+  return found.image ? media.picture(status.job_id, found.image, prompt, "video_bytes" in found) : text(found.text);
 }
 
 // The snapshots, then the finished adapter. `snapshot` is the step by which the server is asked for a snapshot's file.
@@ -60,9 +62,17 @@ function previewedText({ source, tokens, pieces, shortened }) {
   return [quiet(`${source} · ${count(tokens)} tokens`), h("pre", {}, pieces.map(piece), shortened && quiet(" …"))];
 }
 
-function previewedImage({ source, size: [width, height], repeats, caption }) {
+function previewedImage({ source, size: [width, height, frames], repeats, caption, controls, is_model_caption }) {
   const times = repeats === 1 ? "once" : `${repeats} times`;
-  return [quiet(`${source} · ${width} × ${height} · ${times} an epoch`), h("pre", {}, caption || quiet("no caption"))];
+  const facts = [
+    source,
+    `${width} × ${height}`,
+    frames && `${frames} frames`,
+    controls && (controls.length === 1 ? "1 control image" : `${controls.length} control images`),
+    `${times} an epoch`,
+    is_model_caption && "captioned by a model",
+  ];
+  return [quiet(facts.filter(Boolean).join(" · ")), h("pre", {}, caption || quiet("no caption"))];
 }
 
 function previewSection({ preview }) {
@@ -70,6 +80,20 @@ function previewSection({ preview }) {
   const entry = (each) => h("div", { class: "preview" }, each.pieces ? previewedText(each) : previewedImage(each));
   const key = h("p", { class: "quiet" }, "The loss counts only the ", h("mark", {}, "marked"), " text.");
   return section("The data, as the model sees it", preview.some(({ pieces }) => pieces) && key, preview.map(entry));
+}
+
+function captionsSection({ captions }) {
+  if (!captions?.rows.length) return null;
+  const { model, prompt, rows, all_at } = captions;
+  return section(
+    "Captions written by a model",
+    h("p", { class: "quiet" }, `${model} was asked: “${prompt}” Its answers may be wrong.`),
+    table("captions", rows.map((row, place) => ({ ...row, place })), "place", {
+      File: ({ source }) => text(source),
+      Caption: ({ caption }) => text(caption),
+    }),
+    all_at && h("p", { class: "quiet" }, `These are ${rows.length} of them. All are in ${all_at}`),
+  );
 }
 
 function filesSection({ status }, media) {

@@ -59,10 +59,10 @@ function forgetPictures() {
   pictureWatcher.disconnect();
 }
 
-function livePicture(jobId, name, alt) {
+function livePicture(jobId, name, alt, isVideo) {
   const path = at("samples", jobId, name);
   const entry = pictures.get(path);
-  if (entry?.url) return thumbnail(entry.url, alt);
+  if (entry?.url) return (isVideo ? player : thumbnail)(entry.url, alt);
   if (entry?.hasFailed) return gap("This picture did not arrive. Trying again…");
   return gap("", (element) => {
     element.dataset.path = path;

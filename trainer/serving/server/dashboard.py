@@ -52,10 +52,11 @@ def add_dashboard(app: FastAPI, service: Service, token: str | None) -> None:
 
     @app.get("/samples/{job_id}/{image}", dependencies=guarded, response_class=Response)
     def sample(job_id: str, image: str) -> Response:
-        """A small copy of an image that `/report` names, or the whole image by the name in its event."""
-        if (content := service.with_store(lambda: story_of(job_id).thumbnail(image))) is None:
+        """A small copy of an image, or the video, that `/report` names; or a whole sample by the name in its event."""
+        if (found := service.with_store(lambda: story_of(job_id).thumbnail(image))) is None:
             return download(service, job_id, image)
-        return Response(content, media_type="image/webp")
+        content, media_type = found
+        return Response(content, media_type=media_type)
 
     @app.get("/hosts", dependencies=guarded)
     def hosts() -> dict[str, list[dict[str, Any]]]:

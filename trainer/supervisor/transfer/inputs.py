@@ -35,6 +35,7 @@ from trainer.sources.guard import Guard
 from trainer.sources.peek import Glimpse, peek
 from trainer.sources.single_file import components_in, tensor_names
 from trainer.store.base import NotFound, Store
+from trainer.supervisor.transfer.adapter_settings import check_adapters, settings_from_file
 from trainer.supervisor.transfer.captioner import check_place, find_captioner
 from trainer.supervisor.transfer.clip_timing import look_up_timing, timing_of
 from trainer.supervisor.transfer.survey import count_samples
@@ -167,6 +168,7 @@ class LocalInputs:
         supplied = [*(components_in(marks) if marks else ()), *(key.removeprefix("model.") for key in parts)]
         layout.require_weights(family.hub_files(supplied))
         check_weights(family, recipe, {"model.name": model, **parts})
+        self.idle_settings += check_adapters(recipe, family, layout, {"model.name": model, **parts})
         if staged.digest not in self._counts:
             self._counts[staged.digest] = count_samples(layout, staged, recipe.data, on_bytes, recipe.lora.new_tokens)
         samples = self._counts[staged.digest]
@@ -184,6 +186,7 @@ class LocalInputs:
         if recipe.train.steps or recipe.train.epochs:
             defaults = {key: value for key, value in defaults.items() if key not in ("train.steps", "train.epochs")}
         resolved = {key: value for key, value in defaults.items() if value_at(recipe, key) in (None, "auto")}
+        resolved |= settings_from_file(self.init_folder, recipe, family, layout) if init else {}
         steps, epochs = (resolved.get(key, value_at(recipe, key)) for key in ("train.steps", "train.epochs"))
         total = steps or share_of(steps_per_epoch(samples, recipe.train.batch_size), epochs)
         settings, identities = training_settings(recipe), {key: part.identity for key, part in parts.items()}

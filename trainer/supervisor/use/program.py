@@ -68,17 +68,19 @@ def replies_to(request: Request, on_wait: Callable[[], None] = ignore) -> Genera
 def _next_reply(
     program: Process, replies: "queue.SimpleQueue[Reply | None]", on_wait: Callable[[], None], is_unattended: bool
 ) -> Reply:
-    silent = 0
+    period, silent, looked_at = min(IDLE_SECONDS, 1), 0, 0
     while True:
         try:
-            reply = replies.get(timeout=1)
+            reply = replies.get(timeout=period)
         except queue.Empty:
             on_wait()
-            silent += 1
+            silent += period
             if is_unattended and silent > SILENT_SECONDS:
                 raise JobError("stalled", f"The worker has said nothing for {SILENT_SECONDS} s") from None
-            if silent % IDLE_SECONDS == 0 and not program.was_busy():
-                raise JobError("stalled", f"The worker has done nothing for {IDLE_SECONDS} s") from None
+            if silent - looked_at >= IDLE_SECONDS:
+                if not program.was_busy():
+                    raise JobError("stalled", f"The worker has done nothing for {IDLE_SECONDS} s") from None
+                looked_at = silent
             continue
         if reply is None:
             raise program.death()
