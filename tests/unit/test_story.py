@@ -44,5 +44,5 @@ def test_thinned_samples_keep_the_steps_that_have_a_snapshot(monkeypatch):
 def test_a_picture_is_found_by_a_name_that_an_earlier_server_gave():
     job = StoredJob(open_store("runs"), "job").begin().sample("a dog")
     [sample] = Story(job.job).read()["samples"]
-    assert Story(job.job).thumbnail(sample["image"]).startswith(b"RIFF")
+    assert Story(job.job).thumbnail(sample["image"])[0].startswith(b"RIFF")
     assert Story(job.job).thumbnail("another") is None
