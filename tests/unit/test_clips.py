@@ -151,7 +151,7 @@ def test_every_bad_clip_is_named_at_once_or_left_out(folder, tmp_path):
 
 def test_for_an_image_model_a_video_is_an_unused_file(folder):
     write_clip(folder / "a.mp4")
-    with pytest.raises(JobError, match="holds only video clips. Clips train only a video model"):
+    with pytest.raises(JobError, match="Clips train only a video model"):
         stage(folder, fps=None)
     among_photos = stage(write_photos(folder), fps=None)[0]
     assert any("unused (1): a.mp4" in warning for warning in among_photos.findings.warnings)

@@ -22,7 +22,7 @@ _CAPTION_FOLDERS = ("caption", "captions", "text", "texts", "txt", "prompts", "t
 
 _DIFFERING = "Images with captions that differ train on the first"
 _SEVERAL_LINES = "Captions of several lines are trained as one line"
-_UNCAPTIONED = "Images with no caption train on an empty one; set data.caption or data.autocaption"
+UNCAPTIONED = "Images with no caption train on an empty one; set data.caption or data.autocaption"
 
 IsWanted = Callable[[str, Path], bool]  # asked of each image before it is counted
 
@@ -119,7 +119,7 @@ class Captions:
         if self._has_model and (origin == "none" or (origin == "folder" and not self._source.subset.regularisation)):
             origin = "model"
         if origin == "none":
-            self._noted[_UNCAPTIONED].append(image)
+            self._noted[UNCAPTIONED].append(image)
         self._findings.captions[origin] += 1
         return caption, origin
 

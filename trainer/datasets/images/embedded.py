@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from trainer.datasets.findings import Findings
-from trainer.datasets.images.captions import Captioned, IsWanted
+from trainer.datasets.images.captions import UNCAPTIONED, Captioned, IsWanted
 from trainer.datasets.images.cells import USUAL_COLUMNS, BadCaption, caption_in, columns_for, has_column, tidy
 from trainer.datasets.images.listings import ADVICE
 from trainer.datasets.kind import Source
@@ -32,7 +32,8 @@ def holds_images(source: Source) -> bool:
 class Embedded:
     """The rows of a source's Parquet files. Each image is at `scratch` until the next is asked for."""
 
-    def __init__(self, source: Source, scratch: Path, findings: Findings) -> None:
+    def __init__(self, source: Source, scratch: Path, findings: Findings, has_model: bool = False) -> None:
+        self._has_model = has_model
         self._source, self._scratch, self._findings = source, scratch, findings
         self._uncaptioned: list[str] = []
         self.columns: list[str] = []
@@ -48,7 +49,7 @@ class Embedded:
             except (BadFile, PastLimit, OSError) as error:
                 self._findings.problems.append(f"{name}: {error}")
         self._scratch.unlink(missing_ok=True)
-        self._findings.warn_about("Images with no caption train on an empty one; set data.caption", self._uncaptioned)
+        self._findings.warn_about(UNCAPTIONED, self._uncaptioned)
 
     def _read_file(self, name: str, path: Path, is_wanted: IsWanted) -> Iterator[Captioned]:
         mapping, fallback = self._source.columns, tidy(self._source.subset.caption or "")
@@ -58,7 +59,7 @@ class Embedded:
         if (column := _image_column(kinds, mapping)) is None:
             raise BadFile("has no column of images")
         texts = [other for other, kind in kinds.items() if kind == "text"]
-        if texts and not fallback and not columns_for("caption", kinds, mapping):
+        if texts and not (fallback or self._has_model) and not columns_for("caption", kinds, mapping):
             self._findings.refusals.append(f"{name}: gives no captions. It has {', '.join(kinds)[:200]}. {ADVICE}.")
             return
         used = {column}
@@ -76,10 +77,11 @@ class Embedded:
             if not is_wanted(place, self._scratch):
                 continue
             used.add(holder or column)
-            if not (caption or fallback):
+            origin = "metadata" if caption else "recipe" if fallback else "model" if self._has_model else "none"
+            if origin == "none":
                 self._uncaptioned.append(place)
-            self._findings.captions["metadata" if caption else "recipe" if fallback else "none"] += 1
-            yield Captioned(place, self._scratch, caption or fallback, 1)
+            self._findings.captions[origin] += 1
+            yield Captioned(place, self._scratch, caption or fallback, 1, origin == "model")
         if unused := [other for other in kinds if other not in used]:
             self._findings.warn(f"Columns of {self._source.name} that are unused: {', '.join(unused)[:200]}")
 

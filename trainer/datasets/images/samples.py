@@ -83,7 +83,7 @@ def _open_source(
         if source.masks or source.subset.captions:
             problem = "so they have no names by which masks or captions from elsewhere could be matched"
             raise JobError("data_invalid", f"The images of {source.name} are inside Parquet files, {problem}")
-        return Embedded(source, dataset.folder.with_name("embedded"), findings), None
+        return Embedded(source, dataset.folder.with_name("embedded"), findings, bool(data.autocaption)), None
     masks = Masks(source, pictures, findings)
     others = {name: path for name, path in source.files.items() if name not in pictures}
     images = masks.images

@@ -10,12 +10,14 @@ from trainer.contracts.messages import Sampled
 from trainer.contracts.use import Generate
 from trainer.datasets.clips.decoding import require_pyav
 from trainer.datasets.clips.kind import Clips
+from trainer.datasets.frozen import Dataset
 from trainer.datasets.order import derive_seed
 from trainer.errors import JobError, writing
 from trainer.host.scratch import run_folder
 from trainer.job.layout import Job
 from trainer.models.registry import FAMILIES
 from trainer.recipe.schema import Samples
+from trainer.supervisor.use.controls import bring_controls
 from trainer.supervisor.use.finished import bring_here, find_finished
 from trainer.supervisor.use.program import OnProgress, ask_program
 
@@ -54,6 +56,7 @@ def generate(
 
     with run_folder() as scratch:
         spec, adapter = bring_here(finished, scratch, scratch)
+        bring_controls(finished, "samples.control" in changes, Dataset(Path(spec.dataset)), scratch)
         if "samples.max_new_tokens" not in changes and recipe.samples.max_new_tokens == Samples().max_new_tokens:
             spec.recipe["samples"]["max_new_tokens"] = ANSWER_TOKENS
         if takes_clips:
