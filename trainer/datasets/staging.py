@@ -15,6 +15,7 @@ from trainer.datasets.images.pairing import ControlSource, pair, part_mixed
 from trainer.datasets.kind import DataKind, Source, Timing
 from trainer.datasets.order import derive_seed, permutation
 from trainer.datasets.registry import detect_kind, one_kind
+from trainer.errors import JobError
 from trainer.files import OnBytes, ignore
 from trainer.recipe.schema import Data, Subset
 from trainer.redact import unsigned
@@ -90,7 +91,9 @@ def stage_dataset(
 
 def _validation_subsets(data: Data) -> list[Subset]:
     if isinstance(data.validation, str):
-        return [Subset(source=data.validation, caption=data.caption, control=data.control)]
+        return [Subset(source=data.validation, caption=data.caption, control=data.validation_control or data.control)]
+    if data.validation_control:
+        raise JobError("recipe_invalid", "data.validation_control is for a data.validation that is a source")
     return []
 
 

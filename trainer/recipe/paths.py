@@ -65,6 +65,9 @@ def anchor_paths(recipe: S, folder: Path, typed: Container[str] = (), only: Cont
     unless they name an input that exists only beside the recipe. `only` limits this to some settings."""
     values = {}
     inputs, models = inputs_of(recipe), _locations(recipe, Kind.MODEL)
+    # This model is read only until the captions are frozen, so it is no input of the job.
+    captioner = {key: value for key, _, value in settings_of(recipe) if key == "data.autocaption" and value}
+    inputs, models = inputs | captioner, models | captioner
     for key, location in (inputs | _locations(recipe, Kind.OUTPUT)).items():
         setting = ".".join(key.split(".")[:2])
         if is_remote(location) or (only is not None and setting not in only):

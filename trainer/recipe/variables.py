@@ -5,6 +5,8 @@
 
 import json
 import re
+from collections.abc import Mapping
+from functools import partial
 from typing import Any
 
 from trainer.recipe.documents import MAX_CHARACTERS, check_size, too_large
@@ -15,6 +17,7 @@ MAX_PLACEHOLDERS = 100
 
 def fill_variables(raw: dict[str, Any]) -> dict[str, Any]:
     variables, inserted = raw["variables"], 0
+    is_left_out = partial(is_omitted, variables=variables)
 
     def replace(match: re.Match[str], where: str) -> str:
         nonlocal inserted
@@ -40,14 +43,16 @@ def fill_variables(raw: dict[str, Any]) -> dict[str, Any]:
             return {key: fill(item, f"{where}.{key}") for key, item in value.items() if not is_left_out(item)}
         return [fill(item, where) for item in value if not is_left_out(item)] if isinstance(value, list) else value
 
-    def is_left_out(value: Any) -> bool:
-        match = _PLACEHOLDER.fullmatch(value) if isinstance(value, str) else None
-        return bool(match and match[3] and not match[1] and variables.get(match[2]) in (None, ""))
-
     filled = {key: fill(value, key) for key, value in raw.items() if key != "variables" and not is_left_out(value)}
     filled["variables"] = {name: value for name, value in variables.items() if value is not None}
     check_size(filled)
     return filled
+
+
+def is_omitted(value: Any, variables: Mapping[str, Any]) -> bool:
+    """Whether it is an optional variable alone, and that has no value."""
+    match = _PLACEHOLDER.fullmatch(value) if isinstance(value, str) else None
+    return bool(match and match[3] and not match[1] and variables.get(match[2]) in (None, ""))
 
 
 def variable_names(value: Any) -> set[str]:

@@ -23,7 +23,7 @@ from trainer.recipe.paths import anchor_paths, inputs_of, is_remote, value_at, w
 from trainer.recipe.rules import DEFAULTS, MODEL_KEYS, OUTPUT_KEYS, training_settings
 from trainer.recipe.schema import Recipe
 from trainer.recipe.stored import to_stored
-from trainer.recipe.variables import variable_names
+from trainer.recipe.variables import is_omitted, variable_names
 from trainer.redact import is_http, unsigned
 from trainer.sources.base_models import is_hub_id
 from trainer.sources.guard import Guard
@@ -200,7 +200,12 @@ def _granted_by_task(raw: dict[str, Any], recipe: Recipe, folder: Path, supplied
     for key in _location_keys(recipe):
         template: Any = raw
         for name in key.split("."):
-            template = template[int(name)] if name.isdigit() else (template or {}).get(name)
+            if not name.isdigit():
+                template = (template or {}).get(name)
+            elif isinstance(template, list):  # the recipe numbers only the items that are left
+                template = [item for item in template if not is_omitted(item, recipe.variables)][int(name)]
+            else:  # the list is inherited
+                template = None
         if not isinstance(template, str) or not isinstance(location := value_at(recipe, key), str):
             continue
         if not variable_names(template) & supplied:
@@ -246,6 +251,7 @@ def _is_shared_through_store(location: str, store: str) -> bool:
 def _derive_id(recipe: Recipe) -> str:
     """From the request, since the data has not been read yet. The same request is the same job."""
     sources = recipe.model_dump(mode="json", include={"model", "data"}, exclude_defaults=True)
+    sources |= {"samples.control": recipe.samples.control} if recipe.samples.control else {}
     fingerprint = digest([sources, recipe.lora.init_from, training_settings(recipe)])
     return derive_job_id(unsigned(recipe.model.name), fingerprint)
 

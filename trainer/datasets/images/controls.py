@@ -51,8 +51,8 @@ def sample_controls(settings: Samples, dataset: Dataset | None) -> list[Path]:
     """The frozen copies of `samples.control`, or else the controls of the first sample that has any."""
     if dataset is None:
         return []
-    if given_controls(dataset):
-        return given_controls(dataset)
+    if dataset.sample_controls:
+        return dataset.sample_controls
     first = next(filter(None, (controls_in(sample.content) for sample in dataset.read("train"))), [])
     return [dataset.media(sha256) for sha256 in first]
 
@@ -67,15 +67,11 @@ def keep_sample_controls(locations: Sequence[str], fetch: Callable[[str], Path],
         elif problem := decoding.decode_problem(files[0], name):
             problems.append(problem)
         else:
-            (dataset.folder / "samples").mkdir(parents=True, exist_ok=True)
-            shutil.copyfile(files[0], (dataset.folder / "samples") / str(number))
+            dataset.sample_folder.mkdir(parents=True, exist_ok=True)
+            shutil.copyfile(files[0], dataset.sample_folder / str(number))
     return problems
 
 
 def listed(setting: str | Sequence[str] | None) -> list[str]:
     """A setting that is one location or several."""
     return [setting] if isinstance(setting, str) else list(setting or ())
-
-
-def given_controls(dataset: Dataset) -> list[Path]:
-    return sorted((dataset.folder / "samples").glob("*"))

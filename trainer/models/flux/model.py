@@ -8,9 +8,10 @@ from torch import Tensor
 from trainer.adapters.formats.kohya import Base
 from trainer.models.flux.spec import FluxSpec
 from trainer.models.image.clip import read_in_pieces
+from trainer.models.image.editing import control_latents
 from trainer.models.image.family import Columns, ImageFamily
 from trainer.models.image.original_names import FLUX_BLOCKS, find_original
-from trainer.models.image.patches import from_patches, to_patches
+from trainer.models.image.patches import from_patches, joined_patches
 from trainer.objectives.base import to_device
 
 
@@ -29,11 +30,11 @@ class Flux(ImageFamily):
         return {"text": list(model(tokenizer(list(captions), **options).input_ids.to(self.device))[0])}
 
     def predict(self, noisy: Tensor, time: Tensor, given: Columns, guidance: float | None = None) -> Tensor:
-        text = torch.stack(given["text"])
-        places = torch.cartesian_prod(torch.arange(1), *(torch.arange(side // 2) for side in noisy.shape[-2:]))
+        text, images = torch.stack(given["text"]), [noisy, *control_latents(given)]
+        places = torch.cat([_places(image, index) for index, image in enumerate(images)])
         strength = torch.full_like(time, self.train.guidance if guidance is None else guidance)
         output = self.denoiser(
-            hidden_states=to_patches(noisy),
+            hidden_states=joined_patches(images),
             timestep=time,
             guidance=strength if self.denoiser.config.guidance_embeds else None,
             pooled_projections=torch.stack(given["pooled"]),
@@ -55,3 +56,8 @@ class Flux(ImageFamily):
         return Base(
             "flux1", f"flux-1-{'dev' if self.denoiser.config.guidance_embeds else 'schnell'}", "networks.lora_flux"
         )
+
+
+def _places(latent: Tensor, index: int) -> Tensor:
+    """Of each patch: the number of its image, its row and its column."""
+    return torch.cartesian_prod(torch.tensor([index]), *(torch.arange(side // 2) for side in latent.shape[-2:]))

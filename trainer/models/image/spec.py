@@ -8,7 +8,7 @@ from typing import Any, ClassVar
 from trainer.datasets.findings import Findings
 from trainer.datasets.frozen import SPLITS, Dataset
 from trainer.datasets.images.buckets import Buckets
-from trainer.datasets.images.controls import controls_in, given_controls, pixels_with_controls
+from trainer.datasets.images.controls import controls_in, pixels_with_controls
 from trainer.datasets.images.kind import Images
 from trainer.datasets.images.samples import bucket_of
 from trainer.datasets.images.wording import varies, word_caption
@@ -29,7 +29,9 @@ IMAGE_SETTINGS = frozenset(
     }
 )
 FLOW_SETTINGS = IMAGE_SETTINGS | {"train.timestep_sampling", "train.flow_shift"}
-CONTROL_SETTINGS = frozenset({"data.control", "samples.control"})
+CONTROL_SETTINGS = frozenset({"data.control", "data.validation_control", "samples.control"})
+# Such images have no controls, so a model that only edits takes them as a subset with its own.
+REGULARISATION_SETTINGS = frozenset({"data.regularisation", "data.regularisation_caption"})
 TEXT_TOKENS = 512  # the most beside the patches of an image, in a transformer
 PIXELS_IN_A_PATCH = 16 * 16
 
@@ -105,7 +107,7 @@ class ImageSpec(FamilySpec):
             return
         takes = f"a {self.name} model takes {' to '.join(map(str, dict.fromkeys([counts[0], counts[-1]])))}"
         found = {name: len(controls_in(content)) for split in SPLITS for name, content in dataset.read(split)}
-        found |= {"samples.control": len(given_controls(dataset))} if given_controls(dataset) else {}
+        found |= {"samples.control": len(dataset.sample_controls)} if dataset.sample_controls else {}
         problems = [f"{name}: has {n} control images, and {takes}" for name, n in found.items() if n not in counts]
         Findings(problems).raise_problems()
 

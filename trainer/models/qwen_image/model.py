@@ -8,8 +8,9 @@ from torch.nn.utils.rnn import pad_sequence
 
 from trainer.adapters.formats.kohya import Base
 from trainer.models.image.attention import attend_by_sample
+from trainer.models.image.editing import control_latents
 from trainer.models.image.family import Columns, ImageFamily
-from trainer.models.image.patches import from_patches, to_patches
+from trainer.models.image.patches import from_patches, joined_patches
 from trainer.models.qwen_image.spec import QwenImageSpec
 from trainer.objectives.base import to_device
 
@@ -35,12 +36,13 @@ class QwenImage(ImageFamily):
 
     def predict(self, noisy: Tensor, time: Tensor, given: Columns) -> Tensor:
         mask = pad_sequence([torch.ones(len(text), dtype=torch.long) for text in given["text"]], batch_first=True)
+        images = [noisy, *control_latents(given)]
         output = self.denoiser(
-            hidden_states=to_patches(noisy),
+            hidden_states=joined_patches(images),
             timestep=time,
             encoder_hidden_states=pad_sequence(given["text"], batch_first=True),
             encoder_hidden_states_mask=None if mask.all() else to_device(mask, self.device),
-            img_shapes=[[(1, noisy.shape[-2] // 2, noisy.shape[-1] // 2)]] * len(noisy),
+            img_shapes=[[(1, image.size(-2) // 2, image.size(-1) // 2) for image in images]] * len(noisy),
         )
         return from_patches(output.sample, noisy)
 
