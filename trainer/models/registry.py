@@ -9,7 +9,10 @@ from trainer.models.causal_lm.spec import CausalLMSpec
 from trainer.models.chroma.spec import ChromaSpec
 from trainer.models.flux.spec import FluxSpec
 from trainer.models.flux2.spec import Flux2DevSpec, Flux2KleinSpec
+from trainer.models.flux_kontext.spec import FluxKontextSpec
+from trainer.models.pixel_diffusion.spec import PixelDiffusionSpec
 from trainer.models.qwen_image.spec import QwenImageSpec
+from trainer.models.qwen_image_edit.spec import QwenImageEditPlusSpec, QwenImageEditSpec
 from trainer.models.sdxl.spec import StableDiffusionXLSpec
 from trainer.models.spec import FamilySpec, ModelFiles
 from trainer.models.stable_diffusion.spec import StableDiffusionSpec
@@ -26,10 +29,14 @@ _SPECS: list[FamilySpec] = [
     FluxSpec(),
     QwenImageSpec(),
     ZImageSpec(),
+    FluxKontextSpec(),
+    QwenImageEditSpec(),
+    QwenImageEditPlusSpec(),
     VisionLMSpec(),
     ChromaSpec(),
     Flux2DevSpec(),
     Flux2KleinSpec(),
+    PixelDiffusionSpec(),
 ]
 FAMILIES = {spec.name: spec for spec in _SPECS}
 
