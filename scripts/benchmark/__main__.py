@@ -145,11 +145,15 @@ class Benchmark:
         print(f"  steps beside checkpoints lost {median(lost):.1%} of the time ({min(lost):.1%} to {max(lost):.1%})")
 
     def warm(self):
-        """As `serve` and `worker` run jobs: with a spare process that has done its imports."""
+        """As `serve` and `worker` run jobs: the last job's worker keeps the base, and a spare has done its imports."""
         recipe, launcher = self.text_recipe(400, distinct=1), Launcher(keep_spare=True)  # equal first steps
         launcher.warm()
-        time.sleep(15)
-        lives = [self._killed_once(recipe, launcher) for _ in range(self.options.rounds)]
+        lives = []
+        for _ in range(self.options.rounds):
+            before = [f"store={self.store()}", "train.epochs=null", "train.steps=1", "train.seed=1"]
+            assert run_job(recipe, overrides=before, launcher=launcher).outcome == "succeeded"
+            time.sleep(15)  # the new spare does its imports
+            lives.append(self._killed_once(recipe, launcher))
         launcher.close()
         cold = [self.text_peer("trainer", self.text_recipe(4, distinct=1)) for _ in range(self.options.rounds)]
         for title, name in (("Warm worker: seconds to the first step", "started"), ("  and to its end", "progress")):
@@ -171,7 +175,7 @@ class Benchmark:
             if name == "checkpoint" and attempt == 2:
                 stop.set()
 
-        changes = [f"store={self.store()}"]
+        changes = [f"store={self.store()}", "checkpoint.every_steps=2"]
         run_job(recipe, overrides=changes, stop=stop, on_event=on_event, launcher=launcher)
         return firsts
 
