@@ -3,6 +3,7 @@
 import re
 import sys
 import types
+from itertools import pairwise
 
 import av
 import numpy
@@ -185,7 +186,7 @@ def test_an_expert_without_a_sample_stays_as_it_is_and_every_resume_gives_the_sa
             for name in after
             if not torch.equal(after[name], before.get(name, torch.tensor(0)))
         }
-        for before, after in zip(states, states[1:], strict=False)
+        for before, after in pairwise(states)
     ]
     assert {frozenset(experts) for experts in changed} == {frozenset({"transformer"}), frozenset({"transformer_2"})}
     for step in range(1, 6):

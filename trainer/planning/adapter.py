@@ -32,7 +32,8 @@ def adapted_layers(subject: Subject, name: str, shapes: Shapes) -> Shapes:
     """Of the model of this name, which is laid out as its library loads it."""
     family, lora, layers = subject.family, subject.recipe.lora, layers_in(shapes)
     models = list(family.adapted_models(subject.recipe))
-    if name == models[0] and lora.targets != "auto":
+    is_main = any(part.name == name and part.role == "main" for part in family.parts(subject.recipe))
+    if is_main and lora.targets != "auto":
         stacks = subject.expert_stacks if subject.can_change_experts else {}
         layers = {**layers, **stacks}
         return {path: layers[path] for path in matching(list(layers), lora.targets, stacks)}

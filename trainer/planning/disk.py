@@ -45,6 +45,7 @@ def encoded_bytes(footprint: Footprint) -> float:
 def least_encoded_bytes(footprint: Footprint) -> float:
     """Images that are scaled to the recipe's resolutions are alike in size. Of other samples nothing is certain."""
     data = footprint.subject.recipe.data
-    if not (footprint.subject.workload.pixels and data.upscale):
+    workload = footprint.subject.workload
+    if not (workload.pixels and data.upscale) or workload.frames > 1:
         return 0
     return encoded_bytes(footprint) * (min(data.resolutions) / max(data.resolutions)) ** 2

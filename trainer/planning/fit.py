@@ -105,6 +105,9 @@ def _changes(footprint: Footprint) -> Iterator[Settings]:
         smaller = [{"data.max_length": 1 << n} for n in range(17, 6, -1) if 1 << n < subject.workload.tokens]
     else:
         smaller = [{"data.resolution": side} for side in (1536, 1024, 768, 512, 256) if side < max(data.resolutions)]
+        if (frames := subject.workload.frames) > 1:
+            shorter = [{"data.frames": length} for length in (49, 33, 17) if length < frames]
+            smaller = [*shorter, *(shorter[-1] | size if shorter else size for size in smaller)]
     for size in smaller:
         yield from (size, together | size, packed | size)
 

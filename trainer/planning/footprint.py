@@ -2,13 +2,13 @@
 
 import math
 import re
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from functools import cached_property, partial
 from typing import NamedTuple
 
 from trainer.contracts.editions import FIRST_EDITION
 from trainer.models.causal_lm.chunking import MOST_LOGITS
-from trainer.models.image import tiling
+from trainer.models.image import clips, tiling
 from trainer.models.spec import Part, Shapes
 from trainer.planning import layout as rules
 from trainer.planning.activations import FP32, Pass, Use
@@ -25,6 +25,7 @@ BYTES_OF_A_REBUILT_WEIGHT = 16
 # input of each convolution to three frames.
 _VAE_MAPS = {"encoder": 5, "decoder": 6}
 _VIDEO_VAE_MAPS = {"encoder": 10, "decoder": 18}
+_CLIP_MAPS = {"encoder": 36, "decoder": 58}  # four frames at a time, with two earlier ones for each convolution
 
 
 class Weights(NamedTuple):
@@ -59,13 +60,16 @@ class Footprint:
         self._train = train = subject.recipe.train
         self.size = FP32 if train.precision == "fp32" else 2
         self._main, *others = subject.family.parts(subject.recipe)
+        self._mains = [self._main, *(part for part in others if part.role == "main")]  # a pass runs one of them
         self._encoders = [part for part in others if part.role == "encoder"]
         self._autoencoder = next((part for part in others if part.role == "autoencoder"), None)
         self.is_sharded = train.shard and subject.ranks > 1
-        self._adapted = {part.name: self._adapted_layers(part) for part in (self._main, *self._encoders)}
+        self._adapted = {part.name: self._adapted_layers(part) for part in (*self._mains, *self._encoders)}
         self._weights = {part.name: self._weigh(part) for part in (self._main, *others)}
         self._uses = {part.name: self._walk(part) for part in (self._main, *self._encoders)}
-        self.main, self.adapted = self._weights[self._main.name], self._adapted[self._main.name]
+        mains = [self._weights[part.name] for part in self._mains]
+        self.main = Weights(sum(it.fixed for it in mains), [block for it in mains for block in it.blocks])
+        self.adapted = self._adapted[self._main.name]
         self._sequences = 2 if train.objective == "dpo" else 1  # in a sample
 
     @cached_property
@@ -118,14 +122,7 @@ class Footprint:
         if not self._autoencoder:
             return 0
         held = self._weights[self._autoencoder.name].whole
-        pixels = self._workload.pixels * (1 + self._recipe.data.flip)
-        if self.subject.edition != FIRST_EDITION and pixels > tiling.MOST_PIXELS_ENCODED:
-            pixels = (
-                self._workload.pixels
-                if self._workload.pixels <= tiling.MOST_PIXELS_ENCODED
-                else tiling.ENCODING_TILE**2
-            )
-        work = self._vae_work("encoder", pixels)
+        work = self._encoder_work()
         for part in self._encoders:
             if part.is_live:
                 continue
@@ -151,11 +148,10 @@ class Footprint:
         pixels = math.prod(size) if size else self._workload.pixels
         passes = 2 if "samples.negative_prompt" in self.subject.family.settings else 1
         one_pass = max((use.inference for use in self._uses[self._main.name]), default=0)
-        denoising = passes * one_pass * pixels / self._workload.pixels + self._widened
-        is_whole = pixels * tiling.DECODING_BYTES_PER_PIXEL <= budget - held
-        return held + max(
-            denoising, self._vae_work("decoder", pixels if is_whole else min(pixels, tiling.DECODING_TILE**2))
-        )
+        frames = self._recipe.samples.frames or self._workload.frames
+        longer = clips.latent_frames(frames) / clips.latent_frames(self._workload.frames)
+        denoising = passes * one_pass * longer * pixels / self._workload.pixels + self._widened
+        return held + max(denoising, self._decoder_work(pixels, frames, budget - held))
 
     def on_host(self, offloaded: int) -> float:
         """The weights that lie in host memory throughout."""
@@ -165,11 +161,12 @@ class Footprint:
     @property
     def converted(self) -> float:
         """The host memory that loading takes. Files that are already in the right precision are only mapped."""
-        parts = [
-            (self.subject.networks[p.name], FP32 if p.is_fp32 else self.size) for p in (self._main, *self._encoders)
-        ]
-        copies = [network.loaded_bytes(size) for network, size in parts if not network.is_stored_in(size)]
-        return max([self.subject.main.copied * self.size, *copies])
+
+        def copy(part: Part) -> float:
+            network, size = self.subject.networks[part.name], FP32 if part.is_fp32 else self.size
+            return 0 if network.is_stored_in(size) else network.loaded_bytes(size)
+
+        return max(self.subject.main.copied * self.size, sum(map(copy, self._mains)), *map(copy, self._encoders))
 
     @property
     def encoded(self) -> float:
@@ -178,7 +175,8 @@ class Footprint:
         if not self._autoencoder:
             return 2 * FP32 * tokens * self._sequences + self._workload.features * self.size
         first = self.subject.networks[self._autoencoder.name].tensors.get("decoder.conv_in.weight")
-        latent = (first.shape[1] if first else 0) * self._workload.pixels / 64
+        latent = (first.shape[1] if first else 0) * self._workload.pixels / 64 / self._folded
+        latent *= clips.latent_frames(self._workload.frames)
         cached = [part for part in self._encoders if not part.is_live]
         widths = [self.subject.networks[part.name].vocabulary[1] for part in cached]
         caption = tokens * self.size * sum(widths) * self.subject.family.joined_text_layers
@@ -219,13 +217,46 @@ class Footprint:
     def _quantised_stacks(self) -> Shapes:
         return self.subject.expert_stacks if self.subject.can_change_experts else {}
 
-    def _vae_work(self, half: str, pixels: int) -> float:
+    def _encoder_work(self) -> float:
+        area, frames = self._workload.pixels, self._workload.frames
+        if self._takes_clips:
+            side = clips.encoding_tile(area)
+            whole = frames * area * clips.BYTES_OF_A_PIXEL * (2 if self._folded > 1 else 1)  # and its folded copy
+            return whole + self._vae_work("encoder", side**2 if side else area, frames)
+        pixels = area * (1 + self._recipe.data.flip)
+        if self.subject.edition != FIRST_EDITION and pixels > tiling.MOST_PIXELS_ENCODED:
+            pixels = area if area <= tiling.MOST_PIXELS_ENCODED else tiling.ENCODING_TILE**2
+        return self._vae_work("encoder", pixels)
+
+    def _decoder_work(self, area: int, frames: int, free_bytes: float) -> float:
+        if not self._takes_clips:
+            is_whole = area * tiling.DECODING_BYTES_PER_PIXEL <= free_bytes
+            return self._vae_work("decoder", area if is_whole else min(area, tiling.DECODING_TILE**2))
+        whole = frames * area * clips.BYTES_OF_A_PIXEL
+        if side := clips.decoding_tile(area, clips.latent_frames(frames), free_bytes):
+            # The tiles overlap, and are all held while rows of them and then the whole are joined.
+            return max(2 * whole + self._vae_work("decoder", min(area, side**2), frames), 5 * whole)
+        return whole + self._vae_work("decoder", area, frames)
+
+    @property
+    def _takes_clips(self) -> bool:
+        return "data.frames" in self.subject.family.settings
+
+    @cached_property
+    def _last_of_vae(self) -> Sequence[int]:
+        """The shape of its last convolution."""
         assert self._autoencoder
-        tensors = self.subject.networks[self._autoencoder.name].tensors
-        if not (last := tensors.get("decoder.conv_out.weight")):
-            return 0
-        maps = _VIDEO_VAE_MAPS if len(last.shape) == 5 else _VAE_MAPS
-        return maps[half] * last.shape[1] * FP32 * pixels
+        last = self.subject.networks[self._autoencoder.name].tensors.get("decoder.conv_out.weight")
+        return last.shape if last else (3, 0)
+
+    @property
+    def _folded(self) -> float:
+        """The pixels that the VAE folds into the channels of one position."""
+        return self._last_of_vae[0] / 3
+
+    def _vae_work(self, half: str, pixels: int, frames: int = 1) -> float:
+        maps = _CLIP_MAPS if frames > 1 else _VIDEO_VAE_MAPS if len(self._last_of_vae) == 5 else _VAE_MAPS
+        return maps[half] * self._last_of_vae[1] * FP32 * pixels / self._folded
 
     def _shapes(self, part: Part) -> Shapes:
         return {key: header.shape for key, header in self.subject.networks[part.name].tensors.items()}
@@ -246,7 +277,7 @@ class Footprint:
     def _weigh(self, part: Part) -> Weights:
         network, size = self.subject.networks[part.name], FP32 if part.is_fp32 else self.size
         sizes: dict[str, float] = {key: loaded_bytes(header, size) for key, header in network.tensors.items()}
-        if part is self._main and (kind := self._train.quantize) and not network.is_packed:
+        if part in self._mains and (kind := self._train.quantize) and not network.is_packed:
             for key in [*(f"{path}.weight" for path in self._quantised_layers(network)), *self._quantised_stacks]:
                 sizes[key] *= QUANTISED_BYTES[kind] / size
         blocks = [sum(sizes[key] for key in block.tensors) for block in network.blocks if block.can_be_offloaded]
