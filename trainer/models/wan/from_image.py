@@ -1,8 +1,9 @@
 """Wan from an image. In training that is the clip's first frame."""
 
 from abc import abstractmethod
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from functools import cached_property, partial
+from pathlib import Path
 from typing import Any, ClassVar
 
 import torch
@@ -48,9 +49,10 @@ class GivenFirstFrame(Wan):
         super().prepare(settings, remember)
         self._start: Tensors = {}
         self._start_size: Size | None = None
-        if not settings.prompts or not (settings.control or self.spec.is_given_first_frame(self.data)):
+        controls = sample_controls(settings, self.dataset) if settings.prompts else []
+        if not settings.prompts or not (controls or self.spec.is_given_first_frame(self.data)):
             return
-        picture, origin = self._starting_picture(settings)
+        picture, origin = self._starting_picture(controls)
         self._start_size = size = settings.size or Buckets.of(self.data).nearest(picture.size)
         frame, length = fitted(picture, size, torch.device("cpu")).values, self.sample_frames(settings)
         name = f"first frame {digest([origin, size, length])}"
@@ -67,10 +69,10 @@ class GivenFirstFrame(Wan):
         tensors = self.placement.with_room(partial(self.encode_start, frame, length))
         return {f"{prefix}.{name}": tensor.cpu().contiguous() for name, tensor in tensors.items()}
 
-    def _starting_picture(self, settings: Samples) -> tuple[Image.Image, str]:
+    def _starting_picture(self, controls: Sequence[Path]) -> tuple[Image.Image, str]:
         """With the hash of the file that it comes from."""
-        for path in sample_controls(settings, None):
-            return decoding.load_upright(path), sha256_file(path)
+        if controls:
+            return decoding.load_upright(controls[0]), sha256_file(controls[0])
         assert self.dataset
         for _, content in self.dataset.read("train"):
             return Image.fromarray(load_frames(content, self.dataset, self.data)[0]), content["image"]
