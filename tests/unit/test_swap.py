@@ -100,3 +100,18 @@ def test_compiled_blocks_are_swapped_too():
 def test_the_ladder_halves_the_micro_batch_without_checkpointing_and_then_with_it():
     assert ladder(Layout(6, False)) == [Layout(size, recomputes) for recomputes in (False, True) for size in (6, 3, 1)]
     assert ladder(Layout(1, True)) == [Layout(1, True)]
+
+
+@settings(max_examples=20, derandomize=True, deadline=None)
+@given(st.lists(st.integers(0, 1), min_size=1, max_size=4), st.booleans(), st.floats(0, 1))
+def test_two_models_share_the_limit_whichever_computes(turns, recomputes, share):
+    models = nn.ModuleList(Model(range(COUNT), recomputes) for _ in range(2))
+    expected = gradients(copy.deepcopy(models[0]))
+    swap, held = BlockSwap(models[0], models[0].blocks, CPU), []
+    swap.add(models[1], models[1].blocks)
+    for block in (*models[0].blocks, *models[1].blocks):
+        block.frozen.register_forward_pre_hook(lambda *_: held.append(bytes_held(models)))
+    swap.keep_within(limit := share * swap.all_bytes)
+    for turn in turns:
+        torch.testing.assert_close(gradients(models[turn]), expected, rtol=0, atol=0, equal_nan=True)
+    assert max(held) <= max(limit, swap.least_bytes)
