@@ -17,6 +17,7 @@ from trainer.models.sdxl.spec import StableDiffusionXLSpec
 from trainer.models.spec import FamilySpec, ModelFiles
 from trainer.models.stable_diffusion.spec import StableDiffusionSpec
 from trainer.models.vision_lm.spec import VisionLMSpec
+from trainer.models.wan.spec import WAN_SPECS
 from trainer.models.z_image.spec import ZImageSpec
 from trainer.recipe.rules import given_settings
 from trainer.recipe.schema import Recipe
@@ -37,6 +38,7 @@ _SPECS: list[FamilySpec] = [
     Flux2DevSpec(),
     Flux2KleinSpec(),
     PixelDiffusionSpec(),
+    *WAN_SPECS,
 ]
 FAMILIES = {spec.name: spec for spec in _SPECS}
 

@@ -175,12 +175,13 @@ class Footprint:
         if not self._autoencoder:
             return 2 * FP32 * tokens * self._sequences + self._workload.features * self.size
         first = self.subject.networks[self._autoencoder.name].tensors.get("decoder.conv_in.weight")
-        latent = (first.shape[1] if first else 0) * self._workload.pixels / 64 / self._folded
-        latent *= clips.latent_frames(self._workload.frames)
+        workload, channels = self._workload, first.shape[1] if first else 0
+        pixels = 2 * workload.pixels * clips.latent_frames(workload.frames) + workload.control_pixels
+        latents = channels * pixels / 64 / self._folded
         cached = [part for part in self._encoders if not part.is_live]
         widths = [self.subject.networks[part.name].vocabulary[1] for part in cached]
         caption = tokens * self.size * sum(widths) * self.subject.family.joined_text_layers
-        return 2 * FP32 * latent * (1 + self._recipe.data.flip) + caption
+        return FP32 * latents * (1 + self._recipe.data.flip) + caption
 
     def _is_streamed(self, part: Part) -> bool:
         return part.is_live and not part.is_fp32 and self._train.offload is not False

@@ -6,7 +6,6 @@ from typing import Any, ClassVar
 from trainer.datasets.clips.frames import extent_of
 from trainer.datasets.clips.kind import Clips
 from trainer.datasets.frozen import Dataset
-from trainer.datasets.images.controls import listed
 from trainer.errors import JobError
 from trainer.models.image.clips import FRAMES_IN_A_LATENT, latent_frames
 from trainer.models.image.spec import FLOW_SETTINGS, TEXT_TOKENS, ImageSpec
@@ -57,7 +56,7 @@ class WanSpec(ImageSpec):
         """The VAE would drop other frames, and the transformer other rows, without a word."""
         super().check_data(recipe, dataset)
         data, samples = recipe.data, recipe.samples
-        if len(listed(samples.control)) > 1:
+        if len(dataset.sample_controls) > 1:
             raise JobError("recipe_invalid", "samples.control: a video starts from one image")
         for key, setting in (("data.frames", data.frames), ("samples.frames", samples.frames)):
             for frames in setting if isinstance(setting, list) else [setting or 1]:

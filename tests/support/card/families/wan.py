@@ -1,5 +1,6 @@
 """Wan at full size. Its repositories hold fp32."""
 
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
 import diffusers
@@ -32,12 +33,12 @@ def with_full_size_processor(folder):
 
 
 def long_clips(folder, recipe, fps=16):
-    """Wide clips that fill the longest length. Those of a recipe for stills stay photos."""
+    """A wide clip that fills the longest length. Those of a recipe for stills stay photos."""
     frames = recipe["data"].get("frames", 5 * fps + 1)
     if frames == 1:
         return {}
-    for number in range(2):
-        encode_clip(folder / f"clips/{number}.mp4", moving_pictures(5 * fps + 1, (128, 72), number), fps)
+    with ThreadPoolExecutor(1) as pool:  # PyAV keeps a pool for each thread that converts, which would hang a fork
+        pool.submit(encode_clip, folder / "clips/0.mp4", moving_pictures(5 * fps + 1, (128, 72)), fps).result()
     return {"data.source": str(folder / "clips"), "data.caption": "a dog runs over the wet grass of a small garden"}
 
 
