@@ -3,6 +3,8 @@
 import torch
 from torch import Tensor
 
+MAY_SWAP_DATA = "_has_compatible_shallow_copy_type"  # the function with which `Module.to` compares two tensors' kinds
+
 
 def writes_to(tensor: Tensor) -> int:
     """A count that rises with each change in place, through this tensor or a view of it."""

@@ -36,6 +36,7 @@ class KeepingShelf(Shelf):
         self._files = QuantisedFiles(disk_key(key, family.device)) if on_disk and family.train.quantize else None
         self._watch: WeightWatch | None = None
         self._outlines: dict[str, nn.Module] = {}
+        self._given: list[nn.Module] = []  # the outlines that the job has got
         self._weights: dict[Name, nn.Parameter] = {}
         self._checksums: dict[Name, int] = {}
         self.modules: weakref.WeakSet[nn.Module] = weakref.WeakSet()  # of the job, which must all end with it
@@ -47,6 +48,8 @@ class KeepingShelf(Shelf):
             self._kept.make_way()
         with WeightWatch() as self._watch:
             yield
+        if any(self._watch.is_blank(weight) for model in self._given for weight in model.parameters()):
+            raise NeedsReading  # the job has not placed that model here
         self._outlines = {name: model for name, model in self._outlines.items() if name not in self._watch.used}
         self._watch = None
         self._kept.drop()
@@ -60,6 +63,8 @@ class KeepingShelf(Shelf):
             outlines = self._kept.models.pop(name, None)
             model: Any = outlines.for_next_job if outlines else self._read(name, read)
             self._watch.add(name, model, is_outline=bool(outlines))
+            if outlines:
+                self._given.append(model)
             if self._keeps and can_outline(model):
                 self._outlines[name] = outlines.master if outlines else outline_of(model)
                 self.modules.update(model.modules())

@@ -11,11 +11,11 @@ from weakref import WeakKeyDictionary
 from torch import Tensor, UntypedStorage, nn
 from torch.overrides import TorchFunctionMode
 
-from trainer.compat.keeping import writes_to
+from trainer.compat.keeping import MAY_SWAP_DATA, writes_to
 
 # These tell a tensor's form, or give a view of it. Any other function counts as a use of its values.
 _OF_THE_FORM = {"__get__", "__set__", "__hash__", "__len__", "dim", "size", "numel", "element_size", "requires_grad_"}
-_OF_THE_FORM |= {"is_floating_point", "untyped_storage", "detach", "flatten", "view"}
+_OF_THE_FORM |= {"is_floating_point", "untyped_storage", "detach", "flatten", "view", MAY_SWAP_DATA}
 
 
 class NeedsReading(Exception):
@@ -48,8 +48,7 @@ class WeightWatch(TorchFunctionMode):
             self._outlines.add(name)
         for path, weight in model.named_parameters():
             if type(weight) is nn.Parameter:
-                origin = _Origin(name, path, int(weight.storage_offset()), weight.numel(), _stride(weight))
-                self._origins.setdefault(weight.untyped_storage(), []).append(origin)
+                self._follow(name, path, weight)
 
     @contextmanager
     def paused(self) -> Iterator[None]:
@@ -65,11 +64,8 @@ class WeightWatch(TorchFunctionMode):
 
     def identify(self, tensor: Tensor) -> tuple[str, str] | None:
         """Its model and a name within that, if it is the whole of a weight that is still as its file has it."""
-        for origin in self._origins_of(tensor):
-            is_whole = (origin.offset, origin.count) == (tensor.storage_offset(), tensor.numel())
-            if is_whole and (origin.model in self._outlines or origin.stride == _stride(tensor)):
-                return origin.model, f"{origin.path}{list(tensor.shape)}"
-        return None
+        origin = self._origin_of(tensor)
+        return origin and (origin.model, f"{origin.path}{list(tensor.shape)}")
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
@@ -81,6 +77,11 @@ class WeightWatch(TorchFunctionMode):
             if isinstance(result, Tensor) and not self._origins_of(result):  # a copy, where no view would do
                 self._note_use(weights)
             return result
+        if _only_rearranges(func, args, kwargs) and (origin := self._origin_of(weight := args[0])):
+            result = weight if origin.model in self._outlines else func(*args, **kwargs)
+            self._origins_of(weight).remove(origin)
+            self._follow(origin.model, f"{origin.path} {kwargs.get('memory_format')}", result)
+            return result
         self._note_use(weights)
         before = [writes_to(weight) for weight in weights]
         result = func(*args, **kwargs)
@@ -89,6 +90,17 @@ class WeightWatch(TorchFunctionMode):
                 self._origins.pop(weight.untyped_storage(), None)
         return result
 
+    def _follow(self, model: str, path: str, weight: Tensor) -> None:
+        origin = _Origin(model, path, int(weight.storage_offset()), weight.numel(), _stride(weight))
+        self._origins.setdefault(weight.untyped_storage(), []).append(origin)
+
+    def _origin_of(self, tensor: Tensor) -> _Origin | None:
+        for origin in self._origins_of(tensor):
+            is_whole = (origin.offset, origin.count) == (tensor.storage_offset(), tensor.numel())
+            if is_whole and (origin.model in self._outlines or origin.stride == _stride(tensor)):
+                return origin
+        return None
+
     def _origins_of(self, tensor: Tensor) -> list[_Origin]:
         return self._origins.get(tensor.untyped_storage(), [])
 
@@ -96,6 +108,12 @@ class WeightWatch(TorchFunctionMode):
         self.used |= {origin.model for weight in weights for origin in self._origins_of(weight)}
         if self.used & self._outlines:
             raise NeedsReading
+
+
+def _only_rearranges(func: Any, args: Any, kwargs: dict[str, Any]) -> bool:
+    """As `Module.to(memory_format=...)` does. The result is the same weight, under a name that tells its layout."""
+    is_bare = all(argument is None or argument is False for argument in args[1:])
+    return func is Tensor.to and is_bare and kwargs.keys() <= {"memory_format"}
 
 
 def _stride(tensor: Tensor) -> tuple[int, ...] | None:
