@@ -145,6 +145,7 @@ def test_the_longest_unused_model_makes_room_for_another_and_all_do_for_a_job(mo
         return sorted(path.name for path in cache_folder().iterdir())
 
     monkeypatch.setattr(quantised_cache, "RESERVE", 0)
+    monkeypatch.setattr(quantised_cache, "LEAST_FREE", 0)
     monkeypatch.setenv("TRAIN_LORA_QUANTISED_GB", "350e-9")
     assert room_for(cache_folder() / "another", 100) and left() == ["middle", "new"]
     give_way(tmp_path, 1)

@@ -10,6 +10,7 @@ from trainer.host.settings import number_from_environment
 GB = 10**9
 DEFAULT_GB = 64
 RESERVE = 20 * GB  # that the cache leaves free, for datasets and checkpoints
+LEAST_FREE = 5 * GB  # beyond what a job is known to need; with less, the cache is given up
 
 
 def cache_folder() -> Path:
@@ -33,10 +34,10 @@ def room_for(model: Path, size: int) -> bool:
 
 
 def give_way(folder: Path, size: float) -> None:
-    """Removes models until this many bytes, or the reserve, are free in a folder that is on the same disk."""
+    """Removes models until there is room for this many bytes in a folder, if that is on the same disk."""
     for model in _models():
         with suppress(FileNotFoundError):  # another process has removed it
-            if model.stat().st_dev == folder.stat().st_dev and shutil.disk_usage(folder).free < max(size, RESERVE):
+            if model.stat().st_dev == folder.stat().st_dev and shutil.disk_usage(folder).free < size + LEAST_FREE:
                 shutil.rmtree(model, ignore_errors=True)
 
 

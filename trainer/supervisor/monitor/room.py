@@ -12,7 +12,7 @@ from trainer.contracts.host_report import Report
 from trainer.errors import JobError, describe
 from trainer.files import ignore
 from trainer.host.memory import memory_kills, usable_memory
-from trainer.host.quantised_cache import RESERVE, give_way
+from trainer.host.quantised_cache import give_way
 from trainer.planning.adapter import checkpoint_bytes
 from trainer.planning.disk import least_encoded_bytes
 from trainer.planning.fit import GB
@@ -117,7 +117,7 @@ def disk_shortages(needs: Mapping[Path, float]) -> list[str]:
         totals[disk] += int(size)
         folders[disk] = folder
     for disk, folder in folders.items():
-        give_way(folder, totals[disk] + RESERVE)
+        give_way(folder, totals[disk])
     return [
         f"The job has {totals[disk] / GB:.3g} GB more to write on the disk of {folder}, and {free / GB:.3g} GB is free."
         " HF_HOME says where models go, and TRAIN_LORA_WORKDIR where all else does."

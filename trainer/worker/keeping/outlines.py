@@ -26,7 +26,7 @@ def _blank(weight: nn.Parameter) -> nn.Parameter:
 
 def checksum(tensor: Tensor) -> int:
     """Of its bytes, at the speed of memory and the same on any device. It finds accidents, and no forgery."""
-    data = tensor.detach().contiguous().view(-1).view(torch.uint8)
+    data = tensor.detach().contiguous().view(tensor.numel()).view(torch.uint8)
     if data.storage_offset() % 8:
         data = data.clone()
     whole = len(data) // 8 * 8
