@@ -1,6 +1,7 @@
 """Turns a clip's frames into the pictures that a player shows: upright, with square pixels and in RGB."""
 
 import struct
+from functools import lru_cache
 from typing import TYPE_CHECKING, Any
 
 from PIL import Image
@@ -29,9 +30,7 @@ class Screen:
     """Shows the frames of one clip, scaled to cover `size` and cropped about the centre, as stills are."""
 
     def __init__(self, first: "VideoFrame", stream: "VideoStream", size: tuple[int, int]) -> None:
-        from av.video.reformatter import VideoReformatter
-
-        self._size, self._turn, self._reformatter = size, _TURNS.get(_signs(first)), VideoReformatter()
+        self._size, self._turn = size, _TURNS.get(_signs(first))
         shown = shown_size(first, stream)
         zoom = max(size[0] / shown[0], size[1] / shown[1])
         self._margins = [max(1 - kept / (whole * zoom), 0) / 2 for kept, whole in zip(size, shown, strict=True)]
@@ -54,13 +53,22 @@ class Screen:
             options |= {"dst_color_trc": ColorTrc.BT709, "dst_color_primaries": ColorPrimaries.BT709}
         exact = Interpolation.BICUBIC | Interpolation.FULL_CHR_H_INT | Interpolation.ACCURATE_RND
         has_alpha = any(component.is_alpha for component in frame.format.components)
-        converted = self._reformatter.reformat(
+        reformatter = _reformatter(frame.width, frame.height, frame.format.name, frame.color_trc, frame.color_primaries)
+        converted = reformatter.reformat(
             frame, format="rgba" if has_alpha else "rgb24", interpolation=exact | Interpolation.BITEXACT, **options
         )
         image = Image.fromarray(converted.to_ndarray())
         if has_alpha:
             return Image.alpha_composite(Image.new("RGBA", image.size, "white"), image).convert("RGB")
         return image
+
+
+@lru_cache(maxsize=8)
+def _reformatter(*form: object) -> Any:
+    """One for each form of frame, since setting one up for HDR takes seconds."""
+    from av.video.reformatter import VideoReformatter
+
+    return VideoReformatter()
 
 
 def _signs(frame: "VideoFrame") -> tuple[int, int, int, int]:
