@@ -41,6 +41,8 @@ SHARD_SIZE = [
     f"{family}.shard_size" for family in (*_FAMILIES, "trainer.models.stable_diffusion.model:StableDiffusion")
 ]
 LOAD_COMPONENT = ["trainer.models.image.components:load_component"]
+CAPTION = ["trainer.worker.programs.caption:Captioner.describe"]
+CAPTION_TOKENS = ["trainer.worker.programs.caption:MOST_TOKENS"]
 WRITE_CACHE = ["trainer.worker.cache:save_file"]
 WRITE_CHECKPOINT = ["trainer.worker.training.saver:save_file"]
 WRITE_ADAPTER = ["trainer.adapters.adapter:write_tensors"]
@@ -226,6 +228,11 @@ def once(action):
     return partial(_unless_marked, f"planted-{hashlib.sha256(pickle.dumps(action)).hexdigest()[:12]}", action)
 
 
+def after_calls(tally, count, action):
+    """Once it has been called `count` times, which the file `tally` counts."""
+    return partial(_past_count, tally, count, action)
+
+
 def from_step(step, action):
     return partial(_during_steps, step, float("inf"), action)
 
@@ -356,6 +363,13 @@ def _unless_marked(name, action):
     mark = _scratch_folder() / name
     if not mark.exists():
         mark.touch()
+        action()
+
+
+def _past_count(tally, count, action):
+    with Path(tally).open("a") as file:
+        file.write(".")
+    if Path(tally).stat().st_size > count:
         action()
 
 

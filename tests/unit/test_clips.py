@@ -59,7 +59,9 @@ def numbers_in(frames):
 def test_every_container_gives_the_frames_that_are_on_the_screen(folder, name, codec):
     """Noise gives the frames a real weight: MPEG keeps one time for all that share a packet."""
     noise = numpy.random.default_rng(0).integers(0, 256, (30, 224, 256, 3), numpy.uint8)
-    pictures = [numpy.vstack([numpy.tile(grey, (1, 8, 1)), rest]) for grey, rest in zip(numbered(30), noise, strict=True)]
+    pictures = [
+        numpy.vstack([numpy.tile(grey, (1, 8, 1)), rest]) for grey, rest in zip(numbered(30), noise, strict=True)
+    ]
     frames = frames_of(encode_clip(folder / name, pictures, 30, codec), frames=(5, 16, 17))
     assert numbers_in(frames[:, :3]) == [number * 30 // 16 for number in range(16)]
 

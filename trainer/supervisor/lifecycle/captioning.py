@@ -8,6 +8,7 @@ from trainer.contracts.messages import Sampled, Warned, WorkerSpec
 from trainer.contracts.use import Caption
 from trainer.datasets.autocaption import uncaptioned, with_words
 from trainer.datasets.findings import Sample, naming
+from trainer.errors import JobError
 from trainer.job.captions import BATCH, Batch, StoredCaptions
 from trainer.supervisor.lifecycle.inbox import Inbox
 from trainer.supervisor.lifecycle.invocation import Invocation
@@ -57,10 +58,13 @@ def _write(run: Invocation, inbox: Inbox, spec: WorkerSpec, wanted: Mapping[str,
     request = Caption(model.place, data.autocaption_prompt, spec.dataset, list(wanted), spec.device)
     inbox.enter("cache", on_store=True)
     with closing(replies_to(request, inbox.check)) as replies:
-        for reply in replies:
-            inbox.uploaded(0)
-            match reply:
-                case Sampled():
-                    yield reply.text or ""
-                case Warned():
-                    inbox.warn(reply.code, reply.message)
+        try:
+            for reply in replies:
+                inbox.uploaded(0)
+                match reply:
+                    case Sampled():
+                        yield reply.text or ""
+                    case Warned():
+                        inbox.warn(reply.code, reply.message)
+        except JobError as error:  # it must not be taken for a fault of the model that trains
+            raise JobError(error.code, f"While captioning: {error.message}") from None

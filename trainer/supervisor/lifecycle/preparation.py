@@ -14,6 +14,7 @@ from trainer.models.coverage import PREVIEW_FILE
 from trainer.recipe.paths import inputs_of, is_remote
 from trainer.recipe.rules import MODEL_KEYS
 from trainer.recipe.schema import Recipe
+from trainer.supervisor.lifecycle.captioning import with_captions
 from trainer.supervisor.lifecycle.inbox import Inbox
 from trainer.supervisor.lifecycle.invocation import Invocation
 from trainer.supervisor.monitor.gate import Gate
@@ -87,6 +88,7 @@ class Preparation:
         inbox.enter("download")
         spec = job_identity.worker_spec(self._job.id, self._run.cache, self._folder, inbox.fetched)
         examine_room(inbox, self._gate, self._room.judge)
+        spec = with_captions(self._run, inbox, spec)
         inbox.enter("load")
         worker.send(Load(spec, keep=not isinstance(worker, Ranks) and self._run.launcher.would_keep(self._run.recipe)))
         for warning in job_identity.warnings(self._run.frozen.total_steps):
