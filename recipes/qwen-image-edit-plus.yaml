@@ -1,0 +1,23 @@
+# An editing LoRA for Qwen-Image-Edit Plus, on a card of 24 GiB:
+#   train-lora recipes/qwen-image-edit-plus.yaml --set data.source=after --set data.control=before
+model:
+  name: Qwen/Qwen-Image-Edit-2511   # or Qwen/Qwen-Image-Edit-2509
+data:
+  source: after                   # the edited images; a.txt beside a.jpg is its instruction
+  control: before                 # the images before the edit, under the same names; or a list of such folders
+  resolution: 1024                # the area at which its pipeline gives it every control
+lora:
+  rank: 16
+train:
+  steps: 2000
+  batch_size: 1
+  learning_rate: 1e-4
+  gradient_checkpointing: true
+  quantize: fp8                   # halves its 41 GB of weights; what the card cannot hold is offloaded
+checkpoint:
+  snapshot_steps: 250             # adapters to choose among, should the last be overtrained
+samples:
+  prompts: ["Turn it into a pencil sketch"]   # applied to the first sample's control, or to samples.control
+  every_steps: 250
+host:
+  device: gpu
