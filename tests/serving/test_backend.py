@@ -1,4 +1,4 @@
-"""The script of docs/backend.md, as it stands there."""
+"""The script of docs/guides/backend.md, as it stands there."""
 
 import json
 import os
@@ -12,32 +12,30 @@ import httpx
 from safetensors.torch import load_file
 
 from tests.support import plants
+from tests.support.guides import Guide
 from tests.support.local import identical
 from tests.support.plants import planted
 from tests.support.servers import Receiver, eventually
-from trainer.recipe.documents import apply_overrides, read_settings
 from trainer.store import open_store
 
-PAGE = (Path(__file__).parents[2] / "docs/backend.md").read_text()
 SMALL = {"train.steps": 4, "checkpoint.snapshot_steps": 2, "samples.every_steps": 2, "samples.inference_steps": 1}
 SMALL |= {"data.resolution": 32, "checkpoint.every_steps": 1, "host.min_speed_ratio": 0, "host.device": "cpu"}
 TYPES = ["job.started", "job.sample", "job.succeeded"]
 
 
-def block(language):
-    return re.search(rf"(?s)```{language}\n(.*?)```", PAGE)[1]
-
-
 def test_a_customer_goes_from_upload_to_deletion_past_a_killed_server(serve, image_job, bench, s3, stack, tmp_path):
-    (task := tmp_path / "recipes/portrait.yaml").write_text(block("yaml"))
+    guide = Guide("backend")
     receiver = stack.enter_context(Receiver())
     quick = {name: image_job[name] for name in ("model", "lora", "heartbeat")} | SMALL
     quick["webhook"] = {"url": receiver.url, "events": TYPES}
-    task.write_text(json.dumps(settings := apply_overrides(read_settings(task), quick)))
-    Path("customer.py").write_text(block("python"))
+    settings = guide.write_recipe(tmp_path / "recipes/portrait.yaml", quick)
+    Path("customer.py").write_text(guide.block("python"))
     photos, token = shutil.make_archive("photos", "zip", image_job["data"]["source"]), {"TRAIN_LORA_API_TOKEN": "token"}
+    exports, start = guide.block("sh").splitlines()
+    assert set(re.findall(r"(\w+)=", exports)) == {"TRAIN_LORA_RECIPES", *token}  # the fixture sets the first
+    flags = start.removeprefix("train-lora serve").replace("s3://bucket/prefix", s3).split()
 
-    first = serve(**token, **planted(plants.at_step(3, plants.block)))
+    first = serve(*flags, **token, **planted(plants.at_step(3, plants.block)))
     line = [sys.executable, "customer.py", first.url, "42", photos, "3"]
     script = stack.enter_context(subprocess.Popen(line, env=os.environ | token, stdout=subprocess.PIPE, text=True))
     stack.callback(script.kill)
@@ -48,7 +46,7 @@ def test_a_customer_goes_from_upload_to_deletion_past_a_killed_server(serve, ima
     assert httpx.get(sample["url"]).content == Path("c42-v1", sample["name"]).read_bytes()
     first.kill()
 
-    api, store = serve(port=first.port, **token), open_store(s3)
+    api, store = serve(*flags, port=first.port, **token), open_store(s3)
     printed, _ = script.communicate(timeout=300)
     assert script.returncode == 0, printed
 

@@ -17,7 +17,7 @@ def test_the_generated_pages_are_current():
 
 
 def test_links_between_pages_lead_somewhere():
-    written = [ROOT / "README.md", *ROOT.glob("docs/*.md"), *ROOT.glob("deploy/*.md")]
+    written = [ROOT / "README.md", *ROOT.glob("docs/**/*.md"), *ROOT.glob("deploy/*.md")]
     links = [page.parent / link for page in written for link in re.findall(r"\]\(([^)#:]+)[)#]", page.read_text())]
     assert ROOT / "docs/guarantees.md" in links
     assert [link for link in links if not link.exists()] == []
