@@ -4,6 +4,7 @@ import re
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
+from functools import lru_cache
 from pathlib import Path, PurePosixPath
 
 from trainer.datasets.findings import Findings, Sample
@@ -21,9 +22,12 @@ _CONTROL_NAMES = (
 )
 _NUMBERED = re.compile(r"(?P<root>.+)_(?P<number>[0-9]{1,4})")  # musubi's
 _TARGET_NAMES = (re.compile(rf"(?P<root>.+)[-_. ](?:{_AFTER})"), re.compile(rf"(?:{_AFTER})[-_. ](?P<root>.+)"))
+_REMEMBERED = 1 << 16  # where many folders hold a file of one name, each is compared with all the others
 
 _COPIES = "Images whose control is a copy of them teach the model to change nothing"
 _OTHER_SHAPE = "Images whose first control has another shape are not lined up with it"
+
+Namesakes = frozenset[PurePosixPath]  # targets of one stem
 
 
 class Unpaired(Exception):
@@ -43,7 +47,7 @@ class ControlSource:
             if match := _match(stem, (*_CONTROL_NAMES, _NUMBERED)):
                 self._by_root[match["root"]].append((int(match["number"] or -1), file))
 
-    def take(self, target: PurePosixPath, targets: Mapping[str, Sequence[PurePosixPath]], split: str) -> list[Path]:
+    def take(self, target: PurePosixPath, targets: Mapping[str, Namesakes], split: str) -> list[Path]:
         """The target's controls, in order. `targets` are all of its source, by their stems."""
         stem, places = _stem(target), defaultdict[int, list[str]](list)
         places[-1] += self._by_stem.get(stem) or self._by_stem.get(fold(target.name), [])
@@ -69,11 +73,12 @@ class ControlSource:
         unused = [file for file in self._files if file not in self._takers]
         findings.warn_about(f"Files of {self.name} that are no image's control are unused", unused)
 
-    def _nearest(self, files: Sequence[str], target: PurePosixPath, namesakes: Sequence[PurePosixPath]) -> str | None:
+    def _nearest(self, files: Sequence[str], target: PurePosixPath, namesakes: Namesakes) -> str | None:
         """Folders decide between files of one name. A file that fits another target's better is that one's."""
         scores = {file: _shared_folders(file, target) for file in files}
-        own = [file for file in files if all(_shared_folders(file, other) <= scores[file] for other in namesakes)]
-        best = [file for file in own if scores[file] == max(scores[other] for other in own)]
+        own = {file: score for file, score in scores.items() if score == _best_fit(file, namesakes)}
+        highest = max(own.values(), default=None)
+        best = [file for file, score in own.items() if score == highest]
         if len(best) > 1:  # such as 0.png and 0.jpg, for targets of both names
             best = [file for file in best if fold(PurePosixPath(file).suffix) == fold(target.suffix)] or best
         if len(best) > 1:
@@ -113,9 +118,10 @@ def pair(
     findings: Findings,
 ) -> Iterator[Sample]:
     """Each sample with its controls. Every source must have one for it, so that none moves into another's place."""
-    targets, noted = defaultdict[str, list[PurePosixPath]](list), defaultdict[str, list[str]](list)
+    by_stem, noted = defaultdict[str, list[str]](list), defaultdict[str, list[str]](list)
     for file in (file for file in files if decoding.is_image(Path(file))):
-        targets[_stem(file)].append(PurePosixPath(file))
+        by_stem[_stem(file)].append(file)
+    targets = {stem: frozenset(map(PurePosixPath, names)) for stem, names in by_stem.items()}
     counts: dict[str, int] = {}
     for name, content in samples:
         if name not in files or _stem(name) not in targets:
@@ -172,7 +178,17 @@ def _match(stem: str, patterns: Sequence[re.Pattern[str]]) -> re.Match[str] | No
     return next(filter(None, (pattern.fullmatch(stem) for pattern in patterns)), None)
 
 
+@lru_cache(maxsize=_REMEMBERED)
+def _best_fit(file: str, namesakes: Namesakes) -> tuple[int, int]:
+    return max(_shared_folders(file, target) for target in namesakes)
+
+
 def _shared_folders(file: str, target: PurePosixPath) -> tuple[int, int]:
     """How many folders' names the two have in common, and then how few they have not."""
-    one, other = ({*map(fold, PurePosixPath(path).parent.parts)} for path in (file, target))
+    one, other = _folders(file), _folders(str(target))
     return len(one & other), -len(one ^ other)
+
+
+@lru_cache(maxsize=_REMEMBERED)
+def _folders(path: str) -> frozenset[str]:
+    return frozenset(map(fold, PurePosixPath(path).parent.parts))
