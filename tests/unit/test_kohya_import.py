@@ -162,18 +162,18 @@ def test_every_preset_converts_or_is_refused_for_its_method(shared_data):
         try:
             raw, unhonoured = import_kohya([path], ["data.source=img"])
         except JobError as error:
-            refused.append(re.search("LoKr|LoHa|iA3|relative_step", error.message)[0])
+            refused.append(re.search("iA3|relative_step", error.message)[0])
         else:
             assert "put the" not in json.dumps(raw)
             assert len(unhonoured) <= 3, unhonoured
-    assert Counter(refused) == {"LoKr": 7, "LoHa": 3, "iA3": 2, "relative_step": 1}
+    assert Counter(refused) == {"iA3": 2, "relative_step": 1}
 
 
 @pytest.mark.parametrize(
     ("convert", "cause"),
     [
-        (lambda: gui(LoRA_type="LyCORIS/LoKr", network_dim=100000), "LoKr"),
-        (lambda: flags(network_module="lycoris.kohya", network_args=["algo=loha"]), "loha"),
+        (lambda: gui(LoRA_type="LyCORIS/DyLoRA"), "DyLoRA"),
+        (lambda: flags(network_module="lycoris.kohya", network_args=["algo=glora"]), "glora"),
         (lambda: flags(network_module="networks.oft"), "networks.oft"),
         (lambda: gui(sd3_checkbox=True), "sd3"),
         (lambda: gui(optimizer="Adafactor", learning_rate=1.0), "relative_step"),
@@ -254,3 +254,30 @@ def test_a_windows_path_is_anchored_as_any_other():
     with_slashes = flags(name="configs/a.toml", train_data_dir="./reg", output_dir="./out")
     assert flags(name="configs/a.toml", train_data_dir=".\\reg", output_dir=".\\out") == with_slashes
     assert with_slashes[0].data.source == str(Path("reg").absolute())
+
+
+@pytest.mark.parametrize(
+    ("options", "settings"),
+    [
+        ({"network_args": ["algo=loha"], "save_precision": "bf16"}, {"method": "loha", "save_precision": "bf16"}),
+        ({"network_args": ["algo=lokr", "factor=8"]}, {"method": "lokr", "factor": 8, "rank": 8, "conv_rank": 8}),
+        ({"network_args": ["algo=lokr", "factor=-1"], "network_dim": 10**10}, {"factor": None, "rank": 4096}),
+        ({"network_args": ["algo=lokr", "full_matrix=True"]}, {"rank": 4096, "conv_rank": 4096}),
+        ({"network_weights": "a.safetensors", "dim_from_weights": True}, {"rank": None, "alpha": None}),
+    ],
+)
+def test_lycoris_networks(tmp_path, options, settings):
+    usual = {"train_data_dir": "img", "network_module": "lycoris.kohya", "network_dim": 8}
+    (path := tmp_path / "config.json").write_text(json.dumps(usual | options))
+    recipe, unhonoured = import_kohya([path])
+    assert {name: recipe["lora"].get(name) for name in settings} == settings
+    assert [line for line in unhonoured if "preset" not in line] == []
+
+
+def test_chroma_has_one_text_encoder_and_no_guidance(tmp_path):
+    options = {"train_data_dir": "img", "network_module": "networks.lora_flux", "model_type": "chroma"}
+    options |= {"t5xxl": "org/t5", "guidance_scale": 0.0, "apply_t5_attn_mask": True, "model_prediction_type": "raw"}
+    (path := tmp_path / "config.json").write_text(json.dumps(options))
+    recipe, unhonoured = import_kohya([path])
+    assert recipe["model"]["text_encoder"] == "org/t5" and "text_encoder_2" not in recipe["model"]
+    assert "guidance" not in recipe["train"] and not recipe["lora"].get("text_encoder") and not unhonoured

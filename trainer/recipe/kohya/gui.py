@@ -32,6 +32,8 @@ _TYPES = {
     "Kohya LoCon": ("networks.lora", (*_CONVOLUTIONS, *_BLOCKWISE, *_DROPOUTS)),
     "LoCon": ("lycoris.kohya", (*_CONVOLUTIONS, *_LYCORIS, *_DROPOUTS)),
     "LyCORIS/LoCon": ("lycoris.kohya", (*_CONVOLUTIONS, *_LYCORIS, *_DROPOUTS)),
+    "LyCORIS/LoHa": ("lycoris.kohya", (*_CONVOLUTIONS, *_LYCORIS, *_DROPOUTS)),
+    "LyCORIS/LoKr": ("lycoris.kohya", (*_CONVOLUTIONS, *_LYCORIS, *_DROPOUTS, "factor", "use_cp", "decompose_both")),
     "Flux1": ("networks.lora_flux", (*_FLUX_LAYERS, *_DROPOUTS)),
 }
 _NETWORK_FIELDS = {
@@ -60,7 +62,7 @@ def _for_type(kind: str, fields: dict[str, Any]) -> dict[str, Any]:
         if not is_off(fields.get(f"{model}_checkbox")):
             raise refusal(f"the model family {model}", "docs/models.md lists the families.")
     if kind not in _TYPES:
-        raise refusal(f"the method {kind}", "Choose the LoRA type Standard, Kohya LoCon or Flux1.")
+        raise refusal(f"the method {kind}", "Choose the LoRA type Standard, Flux1, LoCon, LoKr or LoHa.")
     module, own_fields = _TYPES[kind]
     is_flux = kind == "Flux1" or not is_off(fields.get("flux1_checkbox"))
     options = {
@@ -69,6 +71,7 @@ def _for_type(kind: str, fields: dict[str, Any]) -> dict[str, Any]:
         if name not in _NETWORK_FIELDS and not _OF_OTHER_MODELS.fullmatch(name) and (is_flux or name not in _OF_FLUX)
     }
     arguments = [f"{name}={fields[name]}" for name in own_fields if not is_off(fields.get(name))]
+    arguments += [f"algo={kind.removeprefix('LyCORIS/')}"] if kind.startswith("LyCORIS/") else []
     options |= {"network_module": module, "network_args": arguments}
     if options.get("lr_scheduler_num_cycles") == "":
         options["lr_scheduler_num_cycles"] = options.get("epoch")

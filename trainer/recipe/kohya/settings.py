@@ -6,6 +6,7 @@ from pathlib import PureWindowsPath
 from typing import Any
 
 from trainer.recipe.kohya.translation import Translation, is_off, is_zero, refusal
+from trainer.recipe.schema import MOST_RANK
 
 # Option: our setting, and kohya's default where it is not ours.
 _RENAMED: dict[str, tuple[str, Any]] = {
@@ -59,13 +60,15 @@ def require_network(job: Translation) -> None:
 def translate_settings(job: Translation) -> None:
     module = str(job.take("network_module", "networks.lora"))
     is_flux = "flux" in module or not all(is_off(job.options.get(name)) for name in ("t5xxl", "flux1_checkbox"))
-    if job.options.get("model_type") == "chroma":
-        raise refusal("the model family Chroma", "docs/models.md lists the families.")
+    is_chroma = job.options.get("model_type") == "chroma"
+    is_flux = is_flux or is_chroma
     _translate_network(job, module, is_flux)
     if is_flux:
         _translate_flux(job)
     else:
         _translate_unet(job)
+    if is_chroma:
+        _translate_chroma(job)
     _translate_buckets(job)
 
     for option, (key, default) in _RENAMED.items():
@@ -74,8 +77,15 @@ def translate_settings(job: Translation) -> None:
     job.set("lora.alpha", job.take("network_alpha"))
     if dropout := job.settings.get("lora.dropout"):
         job.cannot_honour("network_dropout", dropout, "dropout is on the adapter's input, not between its halves")
+    if job.settings.get("lora.method") == "lokr":
+        _limit_ranks(job)
     if job.take("dim_from_weights") and "lora.init_from" in job.settings:
-        job.cannot_honour("dim_from_weights", True, "set lora.rank to the rank of lora.init_from")
+        for name in ("rank", "alpha", "conv_rank", "conv_alpha"):
+            job.settings.pop(f"lora.{name}", None)
+    if "lora.init_from" in job.settings:  # or the file would decide
+        job.settings.setdefault("lora.text_encoder", False)
+    if (precision := job.take("save_precision")) in ("fp16", "bf16"):
+        job.set("lora.save_precision", precision)
     if name := job.take("output_name"):
         job.set("job_id", re.sub(r"[^A-Za-z0-9_-]+", "-", str(name)).strip("-_")[:128] or None)
     if repository := job.take("huggingface_repo_id"):
@@ -92,11 +102,18 @@ def translate_settings(job: Translation) -> None:
 def _translate_network(job: Translation, module: str, is_flux: bool) -> None:
     given = job.arguments("network_args")
     if module == "lycoris.kohya":
-        if (method := given.pop("algo", "lora")).lower() not in ("lora", "locon"):
-            raise refusal(f"the LyCORIS method {method}", "LoRA, LoCon and DoRA can be imported.")
+        if (method := given.pop("algo", "lora").lower()) not in ("lora", "locon", "lokr", "loha"):
+            raise refusal(f"the LyCORIS method {method}", "LoRA, LoCon, DoRA, LoKr and LoHa can be imported.")
         preset = given.pop("preset", None) or given.pop("LyCORIS_preset", "full")
         job.cannot_honour("network_args: preset", preset, "the layers are those of kohya's own LoRA, not LyCORIS's")
-        job.set("lora.dora", None if is_off(given.pop("dora_wd", None)) else True)
+        if method in ("lokr", "loha"):
+            job.set("lora.method", method)
+        else:
+            job.set("lora.dora", None if is_off(given.pop("dora_wd", None)) else True)
+        if method == "lokr":
+            job.set("lora.factor", None if (factor := given.pop("factor", "-1")) in ("-1", "0") else factor)
+            if not is_off(given.pop("full_matrix", None)):
+                job.options["network_dim"] = given["conv_dim"] = MOST_RANK
         given = {"conv_dim": job.options.get("network_dim"), "conv_alpha": job.options.get("network_alpha")} | given
     elif module not in _LORA_MODULES:
         raise refusal(f"the network {module}", f"The modules {' and '.join(_LORA_MODULES)} can be imported.")
@@ -105,6 +122,21 @@ def _translate_network(job: Translation, module: str, is_flux: bool) -> None:
         job.set("lora.conv_rank", rank)
         job.set("lora.conv_alpha", alpha or 1)
     job.cannot_honour_arguments("network_args", {name: value for name, value in given.items() if not is_off(value)})
+
+
+def _limit_ranks(job: Translation) -> None:
+    """A huge rank is the usual way to ask LoKr for whole matrices, to which alpha does not apply."""
+    for kind in ("lora.", "lora.conv_"):
+        if (rank := str(job.settings.get(f"{kind}rank"))).isdecimal() and int(rank) >= MOST_RANK:
+            job.settings |= {f"{kind}rank": MOST_RANK, f"{kind}alpha": MOST_RANK}
+
+
+def _translate_chroma(job: Translation) -> None:
+    """It has no CLIP and takes no guidance, and T5's padding is always masked."""
+    job.drop("model_type", "clip_l", "apply_t5_attn_mask")
+    job.set("model.text_encoder", job.take("t5xxl"))
+    job.options["network_train_unet_only"] = True
+    del job.settings["train.guidance"]
 
 
 def _translate_unet(job: Translation) -> None:

@@ -9,7 +9,7 @@ from typing import Any
 
 from trainer.errors import JobError
 
-# These leave the adapter as it is, or only round it.
+# These leave the adapter as it is.
 _WITHOUT_EFFECT = re.compile(
     # Speed and memory, which are handled here without being asked.
     r".*cache.*|xformers|sdpa|mem_eff_.*|.*data_loader.*|.*no_half_vae|(high|low)v?ram|.*blocks_to_swap|full_(fp|bf)16"
@@ -18,7 +18,7 @@ _WITHOUT_EFFECT = re.compile(
     r"|num_cpu_threads_per_process|main_process_port|multi_gpu|gpu_ids|num_machines|extra_accelerate_launch_args|ddp_.*"
     # Logs, notes and kept files.
     r"|(console_)?log(ging)?_.*|wandb_.*|metadata_.*|no_metadata|training_comment|huggingface_.*|async_upload"
-    r"|save_(state.*|last_n_.*|precision|as_bool)|sample_(at_first|sampler)|show_timesteps.*"
+    r"|save_(state.*|last_n_.*|as_bool)|sample_(at_first|sampler)|show_timesteps.*"
     # The kind of model, which is read from its files.
     r"|sdxl|v2|model_list|flux1_checkbox"
     # kohya's LoRA trainers do not read the first. The others tune an option that is named itself, if it is on.
