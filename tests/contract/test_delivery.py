@@ -8,9 +8,12 @@ from safetensors.torch import load_file, save_file
 
 from tests.contract.test_use import SAMPLING, content
 from tests.support import models, stock
+from tests.support.hub import MODEL, MockHub, settings
+from tests.support.jobs import command
 from tests.support.local import identical
 from trainer import JobError, check_job
 from trainer.adapters.precision import for_delivery
+from trainer.files import sha256_file
 from trainer.objectives.base import Slot
 from trainer.recipe.load import parse_recipe
 from trainer.recipe.stored import from_stored, to_stored
@@ -79,8 +82,8 @@ def test_the_file_decides_what_the_recipe_leaves_open(bench, text_job, job_on, n
 
 def test_a_file_that_fits_the_recipe_decides_nothing(bench, text_job):
     first = bench.train(text_job | {"lora": {"alpha": 4, "targets": ["q_proj"]}}, BRIEF)
-    settings = started(bench, text_job, first.files[0]).session.method.settings
-    assert (settings.rank, settings.alpha, settings.targets) == (16, 16, "auto")
+    lora = started(bench, text_job, first.files[0]).session.method.settings
+    assert (lora.rank, lora.alpha, lora.targets) == (16, 16, "auto")
 
 
 def test_a_written_rank_is_never_replaced_and_an_open_one_stays_open(bench, text_job):
@@ -144,3 +147,21 @@ def test_an_assistant_for_another_model_is_refused(bench, job_on, text_job, assi
     ):
         with pytest.raises(JobError, match=problem):
             bench.load(job, {"model.assistant_adapter": str(path)})
+
+
+def test_an_assistant_on_the_hub_is_pinned_and_needed_only_for_training(fleet, bench, job_on, assistant, tmp_path):
+    job, store = job_on("z_image"), str(tmp_path / "store")
+    (repository := tmp_path / "repository").mkdir()
+    for name in ("v1.safetensors", "v2.safetensors"):
+        shutil.copyfile(assistant, repository / name)
+    with MockHub(repository) as hub:
+        environment = settings(hub.url, tmp_path / "cache")
+        jobs = fleet(job | {"model": job["model"] | {"assistant_adapter": f"{MODEL}/v2.safetensors"}}, store)
+        [done] = jobs.run(BRIEF, **environment).of("succeeded")
+        jobs.run(BRIEF | {"model.assistant_adapter": f"{MODEL}/v1.safetensors"}, expect=2, **environment)
+    assert hub.fetched == ["v2.safetensors"]
+    local = bench.train(job, BRIEF | {"model.assistant_adapter": str(assistant)})
+    assert done["artifacts"][0]["sha256"] == sha256_file(local.files[0])
+    shutil.rmtree(tmp_path / "cache")
+    merged = command("merge", done["job_id"], tmp_path / "merged", "--store", store, environment=environment)
+    assert merged.returncode == 0, merged.stderr

@@ -82,8 +82,6 @@ def translate_settings(job: Translation) -> None:
     if job.take("dim_from_weights") and "lora.init_from" in job.settings:
         for name in ("rank", "alpha", "conv_rank", "conv_alpha"):
             job.settings.pop(f"lora.{name}", None)
-    if "lora.init_from" in job.settings:  # or the file would decide
-        job.settings.setdefault("lora.text_encoder", False)
     if (precision := job.take("save_precision")) in ("fp16", "bf16"):
         job.set("lora.save_precision", precision)
     if name := job.take("output_name"):
