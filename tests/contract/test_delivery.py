@@ -7,8 +7,9 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from tests.contract.test_use import SAMPLING, content
+from tests.faults.test_hub import settings
 from tests.support import models, stock
-from tests.support.hub import MODEL, MockHub, settings
+from tests.support.hub import MODEL, MockHub
 from tests.support.jobs import command
 from tests.support.local import identical
 from trainer import JobError, check_job
