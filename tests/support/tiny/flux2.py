@@ -65,6 +65,6 @@ def with_references(folder):
 
 TINY = {
     "flux2": Tiny(dev, short_captions),
-    "flux2_klein": Tiny(klein, short_captions),
+    "flux2_klein": Tiny(klein, with_references),
     "flux2_klein_distilled": Tiny(partial(klein, is_distilled=True), short_captions, is_variant=True),
 }
