@@ -32,7 +32,7 @@ def deep_job(text_job, deep_llama):
 @pytest.fixture
 def shrink(stand_in, monkeypatch):
     """Leaves the card so many bytes more than are in use. Its headroom is then a share, as on a large card."""
-    from tests.support.card.device import CONTEXT_BYTES
+    from tests.support.card import CONTEXT_BYTES
 
     gc.collect()
     of_earlier_tests, share = stand_in.memory.used, layout.HEADROOM_SHARE

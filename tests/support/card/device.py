@@ -7,7 +7,7 @@ from types import SimpleNamespace
 import torch
 import torch._dynamo  # it must have seen a machine without CUDA
 
-from tests.support.card import CONTEXT_BYTES, hollow, kernels, streams, the_card  # noqa: F401
+from tests.support.card import CONTEXT_BYTES, hollow, kernels, streams
 from tests.support.card.counts import counts
 from tests.support.card.memory import card_memory, load_hooks
 
