@@ -6,6 +6,7 @@ from pathlib import Path
 from types import SimpleNamespace
 
 import httpx
+import numpy
 import pytest
 import uvicorn
 from playwright.sync_api import expect
@@ -15,6 +16,7 @@ from tests.support.servers import eventually
 from tests.support.stored_jobs import KILLED, WEIGHTS, StoredJob
 from trainer import delete_job
 from trainer.contracts.host_report import Report
+from trainer.datasets.clips.video import Video, save_sample
 from trainer.errors import CODES
 from trainer.host.ledger import Ledger
 from trainer.host.verdict import Verdict
@@ -44,6 +46,12 @@ MISFITS = """() => {
     }
   }
   return found;
+}"""
+
+SHOWN = """(video) => {
+  const pen = new OffscreenCanvas(1, 1).getContext("2d");
+  pen.drawImage(video, 0, 0, 1, 1);
+  return [video.videoWidth, video.videoHeight, video.duration, [...pen.getImageData(0, 0, 1, 1).data.slice(0, 3)]];
 }"""
 
 
@@ -351,6 +359,33 @@ def test_metrics_and_the_preview_in_a_report_file(store, page):
     expect(page.locator("#losses .scatterlayer .trace")).to_have_count(1)
     button(page, "a dog").click()
     expect(page.get_by_role("dialog").get_by_role("img")).to_be_visible()
+
+
+@pytest.mark.parametrize("is_live", [False, True])
+def test_a_video_plays_in_its_colours_beside_a_models_captions(site, store, page, monkeypatch, is_live):
+    pytest.importorskip("av")
+    drawn = numpy.full((17, 48, 80, 3), (220, 110, 30), numpy.uint8)
+    content = save_sample(Video(drawn, 16), Path("sample")).read_bytes()
+    job = StoredJob(store, "dog", 2, data={"source": "s3://bucket/data.zip", "autocaption": "owner/seer"}).begin()
+    job.captions({"hash": ("a.jpg", MARKUP)}).train(1).video("a dog", content).train(2).video("a dog", content)
+    monkeypatch.setattr("trainer.report.page.MOST_VIDEO_BYTES", len(content))
+    Path("report.html").write_text(report_page(job.job, None), encoding="utf-8")
+    page.goto(f"{site.url}/#job/dog" if is_live else Path("report.html").absolute().as_uri())
+
+    page.locator(".samples").scroll_into_view_if_needed()
+    expect(page.locator("video")).to_have_count(2 if is_live else 1)
+    expect(page.get_by_text("This video is not in this file.")).to_have_count(0 if is_live else 1)
+    (video := page.locator("video").last).click()
+    page.wait_for_function("video => video.currentTime > 0.2", arg=video.element_handle())
+    width, height, seconds, colour = video.evaluate(SHOWN)
+    assert (width, height, seconds) == (80, 48, pytest.approx(17 / 16, abs=0.01))
+    assert abs(numpy.array(colour) - drawn[0, 0, 0]).max() <= 4
+    if is_live:
+        job.train(3)
+        refresh(page)
+        assert not video.evaluate("video => video.paused")
+    assert rows_of(page, ".captions") == [["a.jpg", MARKUP]]
+    expect(page.locator("main")).to_contain_text("owner/seer was asked")
 
 
 def test_the_hosts_and_every_page_on_a_phone(site, store, page):

@@ -13,6 +13,7 @@ from trainer.errors import JobError
 from trainer.events import make_event
 from trainer.host.identity import this_process
 from trainer.job.account import statement
+from trainer.job.captions import StoredCaptions
 from trainer.job.checkpoints import MANIFEST, Ref
 from trainer.job.frozen import Frozen
 from trainer.job.history import write_chunk
@@ -78,6 +79,14 @@ class StoredJob:
             (image or Image.new("RGB", (32, 32), "teal")).save(png := io.BytesIO(), "png")
             file = self._publish("samples", f"{self.step}-{self._seq}.png", png.getvalue())
         return self._store(self._event("sample", step=self.step, prompt=prompt, text=text, **file))
+
+    def video(self, prompt, content):
+        file = self._publish("samples", f"{self.step}-{self._seq}.mp4", content)
+        return self._store(self._event("sample", step=self.step, prompt=prompt, text=None, **file))
+
+    def captions(self, batch):
+        StoredCaptions(self.job, self._frozen.dataset, self._recipe.data).settle(0, batch)
+        return self
 
     def snapshot(self, content=b"a snapshot"):
         file = self._publish(snapshot_folder(self.step), WEIGHTS, content)
