@@ -379,7 +379,7 @@ def test_a_video_plays_in_its_colours_beside_a_models_captions(site, store, page
     page.wait_for_function("video => video.currentTime > 0.2", arg=video.element_handle())
     width, height, seconds, colour = video.evaluate(SHOWN)
     assert (width, height, seconds) == (80, 48, pytest.approx(17 / 16, abs=0.01))
-    assert abs(numpy.array(colour) - drawn[0, 0, 0]).max() <= 4
+    assert abs(numpy.array(colour) - drawn[0, 0, 0]).max() <= 7  # Chromium's blue is off by 6; a wrong matrix, by 10
     if is_live:
         job.train(3)
         refresh(page)

@@ -4,6 +4,8 @@ from fractions import Fraction
 
 import numpy
 
+_OPTIONS = {"libx264": {"crf": "10"}, "libvpx-vp9": {"deadline": "realtime", "cpu-used": "8", "crf": "10"}}
+
 
 def moving_pictures(frames=9, size=(32, 32), seed=0):
     """Coloured blocks that slide to the right."""
@@ -22,7 +24,7 @@ def encode_clip(path, pictures, fps=16, codec="libx264", times=None, prepare=Non
 
     path.parent.mkdir(parents=True, exist_ok=True)
     with av.open(str(path), "w") as file:
-        stream = file.add_stream(codec, Fraction(fps), {"crf": "10"} if codec == "libx264" else {})
+        stream = file.add_stream(codec, Fraction(fps), _OPTIONS.get(codec, {}).copy())
         stream.height, stream.width = pictures[0].shape[:2]
         stream.pix_fmt = pix_fmt
         if times:

@@ -4,9 +4,11 @@ import random
 import shutil
 import sys
 from fractions import Fraction
+from pathlib import Path
 
 import numpy
 import pytest
+from PIL import Image
 
 from tests.support.clips import encode_clip, write_clip
 from tests.support.models import write_photos
@@ -17,6 +19,7 @@ from trainer.datasets.kind import Timing
 from trainer.datasets.staging import stage_dataset
 from trainer.errors import JobError
 from trainer.recipe.schema import Data
+from trainer.store import open_store
 
 av = pytest.importorskip("av")
 ORANGE = numpy.full((32, 32, 3), (220, 110, 30), numpy.uint8)
@@ -131,6 +134,22 @@ def test_clips_and_stills_are_captioned_and_bucketed_alike_in_a_folder_or_an_arc
     assert (held_out.kind.name, held_out.validation_samples) == ("video clips", 3)
 
 
+@pytest.mark.parametrize(
+    ("name", "table"),
+    [
+        ("metadata.csv", "sep=;\nVideo;Prompt\nb.png;still\na.mp4;moving\n"),
+        ("metadata.csv", "My clips,\n\nvideo,prompt\nb.png,still\na.mp4,moving\n"),
+        ("a.jsonl", '{"image_path": "b.png", "caption": "still"}\n{"video_path": "a.mp4", "caption": "moving"}\n'),
+    ],
+)
+def test_the_column_of_clips_is_found_below_titles_and_stills(folder, name, table):
+    write_clip(folder / "a.mp4")
+    Image.fromarray(ORANGE).save(folder / "b.png")
+    (folder / name).write_text(table)
+    captions = {name: content["caption"] for name, content in stage(folder)[0].dataset.read("train")}
+    assert captions == {"a.mp4": "moving", "b.png": "still"}
+
+
 def test_every_bad_clip_is_named_at_once_or_left_out(folder, tmp_path):
     write_clip(folder / "good.mp4")
     alone = stage(folder)[0].digest
@@ -152,6 +171,32 @@ def test_every_bad_clip_is_named_at_once_or_left_out(folder, tmp_path):
     ):
         assert words in refusal.value.message
     assert stage(folder, skip_bad=True)[0].digest == alone
+
+
+def test_the_mask_of_a_clip_is_an_image(folder):
+    write_clip(folder / "a.mp4")
+    video = write_clip(folder / "a-masklabel.mp4", seed=1)
+    with pytest.raises(JobError, match=r"a\.mp4: its mask, a-masklabel\.mp4, must be one image"):
+        stage(folder)
+    video.unlink()
+    Image.fromarray(ORANGE).save(folder / "a-masklabel.png")
+    [sample] = stage(folder)[0].dataset.read("train")
+    assert {"clip", "mask"} <= sample.content.keys()
+
+
+def test_downloaded_clips_take_twice_their_size_at_most_and_then_once(folder, tmp_path, s3):
+    for seed in range(4):
+        encode_clip(folder / f"{seed}.mp4", numpy.random.default_rng(seed).integers(0, 256, (9, 64, 64, 3), "uint8"))
+    open_store(s3).upload("all.zip", Path(shutil.make_archive(tmp_path / "all", "zip", folder)))
+
+    def size(root):
+        return sum(path.stat().st_size for path in root.rglob("*") if path.is_file())
+
+    scratch, sizes = tmp_path / "staged", []
+    data = Data(source=f"{s3}/all.zip")
+    stage_dataset(data, scratch, lambda _: sizes.append(size(scratch)), video=lambda: Timing(16, (9,)))
+    assert 1 < max(sizes) / size(folder) < 2.05
+    assert 1 <= size(scratch) / size(folder) < 1.05
 
 
 def test_for_an_image_model_a_video_is_an_unused_file(folder):

@@ -25,7 +25,7 @@ MAX_SIDE = 8192
 MAX_RATE = 1000  # frames a second
 
 # Named, so that a playlist under the name of a clip can never have FFmpeg open other files or addresses.
-_CONTAINERS = "mov,matroska,avi,asf,flv,mpeg,mpegts,gif"
+_CONTAINERS = "mov,matroska,avi,asf,flv,mpeg,mpegts"
 _ROUNDING = 0.0011  # seconds: Matroska keeps times in whole milliseconds
 _THREADS = 4  # each holds frames of its own
 

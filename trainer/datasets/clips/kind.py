@@ -1,7 +1,7 @@
 """The data kind of video models."""
 
 from collections import Counter, defaultdict
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass, replace
 from itertools import islice
 from pathlib import Path
@@ -22,7 +22,8 @@ NO_VIDEO_MODEL = (
     "Clips train only a video model, such as Wan, and model.name is not known to be one. "
     "For a video model in an archive, set data.fps and data.frames."
 )
-_COLUMNS, _TABLES_TRIED = ("video", "video_path"), 20
+_COLUMNS = ("video", "video_path")
+_TABLES_TRIED, _ROWS_TRIED = 20, 10_000  # the rows of stills may come first
 
 
 @dataclass(frozen=True)
@@ -101,12 +102,15 @@ def _with_video_column(source: Source) -> Source:
         return source
     paths = [path for path in source.files.values() if path.suffix.lower() in tables.SUFFIXES]
     for path in paths[:_TABLES_TRIED]:
-        records = tables.read_records(path, "", lambda header: len(header) > 1, Findings())
-        for _, record in islice(records, 1):
-            for column in _COLUMNS if isinstance(record, dict) else ():
-                if has_column(column, record):
-                    return replace(source, columns=source.columns | {"image": column})
+        records = tables.read_records(path, "", lambda header: bool(_video_column(header)), Findings())
+        for _, record in islice(records, _ROWS_TRIED):
+            if isinstance(record, dict) and (column := _video_column(record)):
+                return replace(source, columns=source.columns | {"image": column})
     return source
+
+
+def _video_column(columns: Collection[str]) -> str | None:
+    return next((column for column in _COLUMNS if has_column(column, columns)), None)
 
 
 def _doubts(clip: Clip, timing: Timing) -> Iterator[str]:

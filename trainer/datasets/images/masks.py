@@ -51,6 +51,8 @@ class Masks:
         else:
             return None
         self._taken.add(mask)
+        if not decoding.is_image(mask):
+            raise BadMask(f"its mask, {mask.name}, must be one image for all frames")
         return mask
 
     def report_unused(self) -> None:
