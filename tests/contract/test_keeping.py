@@ -12,7 +12,8 @@ from safetensors.torch import load_file, save_file
 from torch import nn
 
 from tests.support import architectures
-from tests.support.keeping import UNCHECKED, WarmWorker
+from tests.support.keeping import BRIEF, UNCHECKED, WarmWorker
+from tests.support.local import identical
 from trainer import JobError
 from trainer.adapters import quantise
 from trainer.host import quantised_cache
@@ -92,6 +93,32 @@ def test_weights_that_changed_in_memory_or_on_disk_are_read_again(warm, text_job
     save_file({name: tensor * 2 for name, tensor in load_file(file).items()}, other := tmp_path / "other")
     other.replace(file)
     assert not warm.run(job)
+
+
+def test_a_tokenizer_that_was_read_ahead_is_new_and_follows_its_files(warm, text_job, llama, tmp_path):
+    job = text_job | {"model": {"name": str(shutil.copytree(llama, tmp_path / "model"))}}
+    plain = warm.cold(job)
+    warm.run(job, {"lora.new_tokens": ["what"]}, cold=UNCHECKED)
+    ready, sessions = warm.kept.read_ahead["tokenizer"].value, []
+    warm.run(job, cold=plain, meddle=sessions.append)
+    assert sessions[0].family.renderer.tokenizer is ready is not warm.kept.read_ahead["tokenizer"].value
+
+    template = tmp_path / "model" / "chat_template.jinja"
+    template.write_text("Be brief." + template.read_text())
+    assert not identical((changed := warm.cold(job))[0], plain[0])
+    assert warm.run(job, cold=changed)
+
+
+@pytest.mark.slow
+def test_an_assistant_adapter_comes_and_goes_on_a_kept_base(warm, bench, job_on, tmp_path):
+    job, brief = job_on("z_image"), FP8 | {"train.steps": 1, "train.batch_size": 1}
+    training = bench.train(job, BRIEF | brief)
+    plain = training.tensors, training.of("started")[0]["layout"]
+    assisted = brief | {"model.assistant_adapter": str(shutil.copy(training.files[0], tmp_path))}
+    cold = warm.cold(job, assisted)
+    assert not identical(cold[0], plain[0])
+    assert not warm.run(job, assisted, cold)
+    assert warm.run(job, brief, plain) and warm.run(job, assisted, cold)
 
 
 def test_a_host_with_no_room_for_the_encoders_too_drops_the_base(warm, image_job, monkeypatch):

@@ -1,4 +1,4 @@
-"""What a worker that outlasts its job needs of torch's private names."""
+"""What a worker that outlasts its job needs of the libraries' private names."""
 
 import torch
 from torch import Tensor
@@ -15,3 +15,10 @@ def return_pinned_memory() -> None:
     """torch keeps the pinned memory that is freed, where the system cannot have it."""
     if torch.version.cuda:
         torch._C._host_emptyCache()
+
+
+def prepare_loading() -> None:
+    """The first `from_pretrained` of a process would compile a thousand patterns, for every architecture's names."""
+    from transformers.conversion_mapping import get_checkpoint_conversion_mapping
+
+    get_checkpoint_conversion_mapping("llama")

@@ -74,6 +74,10 @@ class Shelf:
         """`read` depends on the model's files, the precision and the edition alone, and leaves it on the host."""
         return read()
 
+    def take_new(self, name: str, read: Callable[[], T]) -> T:
+        """For what has no weights, such as a tokenizer, and depends on the model's folder alone. No job has used it."""
+        return read()
+
 
 @dataclass
 class Family(ABC):

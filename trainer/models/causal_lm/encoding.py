@@ -86,6 +86,9 @@ class TextEncoding(Family):
         return [path]
 
     def _base_tokenizer(self) -> Any:
+        return self.shelf.take_new("tokenizer", self._read_tokenizer)
+
+    def _read_tokenizer(self) -> Any:
         with loading("the tokenizer"):
             return transformers.AutoTokenizer.from_pretrained(self.folder, trust_remote_code=False)
 

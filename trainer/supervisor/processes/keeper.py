@@ -5,6 +5,7 @@ import threading
 
 from trainer.clock import SYSTEM
 from trainer.contracts.messages import Failed, Keep, Kept
+from trainer.files import ASSISTANT
 from trainer.recipe.paths import shown_inputs
 from trainer.recipe.rules import MODEL_KEYS
 from trainer.recipe.schema import Recipe
@@ -62,4 +63,5 @@ class Keeper:
 def _base_of(recipe: Recipe) -> list[object]:
     """What the recipe tells of it. The worker compares the files themselves."""
     inputs, train = shown_inputs(recipe), recipe.train
-    return [*map(inputs.get, MODEL_KEYS), recipe.model.revision, train.precision, train.quantize, recipe.host.device]
+    places = [inputs.get(key) for key in MODEL_KEYS if key != f"model.{ASSISTANT}"]
+    return [*places, recipe.model.revision, train.precision, train.quantize, recipe.host.device]

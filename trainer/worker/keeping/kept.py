@@ -1,6 +1,6 @@
 """The base as a worker holds it between two jobs: bare weights, and outlines of the models that they belong to."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import psutil
 import torch
@@ -29,6 +29,13 @@ class Outlines(NamedTuple):
     for_next_job: nn.Module
 
 
+class ReadAhead(NamedTuple):
+    """A tokenizer or the like that no job has used, and the state of the files from which it was read."""
+
+    folder_key: str
+    value: Any
+
+
 class KeptBase:
     """A job takes out what it uses, so that nothing here holds memory that the job has freed."""
 
@@ -36,6 +43,7 @@ class KeptBase:
         self.key = ""  # of all that decides the weights
         self.models: dict[str, Outlines] = {}
         self.weights: dict[Name, Weight] = {}
+        self.read_ahead: dict[str, ReadAhead] = {}
 
     @property
     def card_bytes(self) -> int:
@@ -47,7 +55,7 @@ class KeptBase:
 
     def drop(self) -> None:
         has_weights, was_on_card = bool(self.weights), bool(self.card_bytes)
-        self.models, self.weights = {}, {}
+        self.models, self.weights, self.read_ahead = {}, {}, {}
         if was_on_card:
             torch.cuda.empty_cache()
         if has_weights:

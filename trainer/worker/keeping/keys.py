@@ -5,7 +5,7 @@ from pathlib import Path
 
 import torch
 
-from trainer.files import digest, sha256_file
+from trainer.files import ASSISTANT, digest, sha256_file
 from trainer.host.cpu import cpu_name
 from trainer.models.base import Family
 
@@ -16,9 +16,15 @@ _READING_CODE = ("adapters", "compat", "models", "sources")  # our packages that
 def base_key(family: Family) -> str:
     """A file counts as the same while its place, size and times of change are."""
     places = {"": family.folder, **family.weights}
+    places.pop(ASSISTANT, None)  # it is never merged, and each job reads its own
     files = {name: [_state_of(file) for file in _files_in(place)] for name, place in places.items()}
     kind = f"{type(family).__module__}.{type(family).__name__}"
     return digest([kind, files, str(family.dtype), str(family.device), family.edition, family.train.quantize])
+
+
+def folder_key(folder: Path) -> str:
+    """Of every file, since a tokenizer also reads templates and vocabularies."""
+    return digest([_state_of(file) for file in _all_files_in(folder)])
 
 
 def disk_key(key: str, device: torch.device) -> str:
@@ -38,8 +44,11 @@ def stored_bytes(family: Family, component: str) -> int:
 def _files_in(place: Path) -> list[Path]:
     if place.is_file():
         return [place]
-    found = [*place.glob("*"), *place.glob("*/*")]
-    return sorted(file for file in found if file.suffix in (".json", ".safetensors") and file.is_file())
+    return [file for file in _all_files_in(place) if file.suffix in (".json", ".safetensors")]
+
+
+def _all_files_in(folder: Path) -> list[Path]:
+    return sorted(filter(Path.is_file, [*folder.glob("*"), *folder.glob("*/*")]))
 
 
 def _state_of(file: Path) -> list[object]:

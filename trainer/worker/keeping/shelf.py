@@ -13,8 +13,8 @@ from torch import Tensor, nn
 
 from trainer.adapters.quantise import PARTS
 from trainer.models.base import Family, Shelf
-from trainer.worker.keeping.kept import KeptBase, Name, Outlines, Weight
-from trainer.worker.keeping.keys import base_key, disk_key, stored_bytes
+from trainer.worker.keeping.kept import KeptBase, Name, Outlines, ReadAhead, Weight
+from trainer.worker.keeping.keys import base_key, disk_key, folder_key, stored_bytes
 from trainer.worker.keeping.on_disk import QuantisedFiles
 from trainer.worker.keeping.outlines import can_outline, checksum, outline_of
 from trainer.worker.keeping.watch import NeedsReading, WeightWatch
@@ -37,6 +37,7 @@ class KeepingShelf(Shelf):
         self._watch: WeightWatch | None = None
         self._outlines: dict[str, nn.Module] = {}
         self._given: list[nn.Module] = []  # the outlines that the job has got
+        self._to_read_ahead: dict[str, Callable[[], Any]] = {}
         self._weights: dict[Name, nn.Parameter] = {}
         self._checksums: dict[Name, int] = {}
         self.modules: weakref.WeakSet[nn.Module] = weakref.WeakSet()  # of the job, which must all end with it
@@ -69,6 +70,11 @@ class KeepingShelf(Shelf):
                 self._outlines[name] = outlines.master if outlines else outline_of(model)
                 self.modules.update(model.modules())
         return model
+
+    def take_new(self, name: str, read: Callable[[], T]) -> T:
+        self._to_read_ahead[name] = read
+        ready = self._kept.read_ahead.pop(name, None)
+        return ready.value if ready and ready.folder_key == folder_key(self._family.folder) else read()
 
     def quantise(self, layer: Any, quantise: Quantise) -> nn.Module:
         assert self._watch
@@ -103,12 +109,14 @@ class KeepingShelf(Shelf):
                     self._checksums[name] = checksum(values)
 
     def hand_back(self) -> None:
-        """Keeps each model whose weights are all as they were loaded."""
+        """Keeps each model whose weights are all as they were loaded, and reads ahead what has no weights."""
         values = self._values()
         changed = {name[0] for name, tensor in values.items() if checksum(tensor) != self._checksums[name]}
         whole = {model for model, _ in values} - changed
         self._kept.weights = {name: Weight(values[name], self._checksums[name]) for name in values if name[0] in whole}
         self._kept.models = {name: Outlines(self._outlines[name], outline_of(self._outlines[name])) for name in whole}
+        key = folder_key(self._family.folder)
+        self._kept.read_ahead = {name: ReadAhead(key, read()) for name, read in self._to_read_ahead.items()}
 
     def _read(self, name: str, read: Callable[[], T]) -> T:
         if self._kept.weights:

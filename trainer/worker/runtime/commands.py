@@ -12,6 +12,7 @@ from functools import cache
 import torch
 
 from trainer.compat import TORCH_COMPILER
+from trainer.compat.keeping import prepare_loading
 from trainer.contracts.messages import Benchmarked, Exported, Keep, Kept, Load, Loaded, RunBenchmark, Train
 from trainer.worker.keeping.kept import KeptBase
 from trainer.worker.keeping.tidying import NotAsBefore, free_the_job, settings_restored
@@ -101,4 +102,6 @@ def _next_command(link: Link) -> Order:
     for name in _COMMON_FAMILIES:
         if link.commands.empty():
             import_quickly(*pkgutil.resolve_name(name).libraries, TORCH_COMPILER)
+    if link.commands.empty():
+        prepare_loading()
     return link.commands.get()
