@@ -2,7 +2,6 @@
 
 import gc
 import os
-import sys
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from functools import lru_cache
@@ -13,6 +12,8 @@ from trainer.worker.runtime.device import Device
 from trainer.worker.runtime.environment import return_freed_memory
 
 _CACHED_FUNCTION = type(lru_cache(len))
+# Whose caches may hold a job's tensors or modules. Others, such as torch's, also serve to do something only once.
+_CACHING_JOBS = ("trainer.", "diffusers.models.", "transformers.models.")
 
 
 class NotAsBefore(Exception):
@@ -37,17 +38,21 @@ def settings_restored(device: Device) -> Iterator[None]:
 
 def free_the_job(its_objects: Collection[object]) -> None:
     """`its_objects` holds them weakly. Any that lives on may hold memory, files or the job's data."""
-    for name, module in list(sys.modules.items()):
-        for value in list(vars(module).values()) if name.startswith("trainer.") else ():
-            if isinstance(value, _CACHED_FUNCTION):
-                value.cache_clear()
     gc.unfreeze()  # `import_quickly` has hidden some of the job's objects from the collector
+    _empty_caches()
     gc.collect()
     gc.freeze()
     if its_objects:
         raise NotAsBefore(f"A {type(next(iter(its_objects))).__name__} has outlived its job")
     torch.cuda.empty_cache()
     return_freed_memory()
+
+
+def _empty_caches() -> None:
+    """Those of methods too: Qwen-Image's position tables are cached under the module that made them."""
+    for cached in [value for value in gc.get_objects() if type(value) is _CACHED_FUNCTION]:
+        if str(cached.__module__).startswith(_CACHING_JOBS):
+            cached.cache_clear()
 
 
 def _settings() -> dict[str, object]:
