@@ -157,6 +157,7 @@ def main():
     shares = Counter(kinds[number % len(kinds)] for number in range(options.faults))
     with tempfile.TemporaryDirectory() as temporary, s3_server(f"{temporary}/s3") as url:
         os.environ |= AWS | {"AWS_ENDPOINT_URL": url, "TRAIN_LORA_WORKDIR": f"{temporary}/work"}
+        os.environ |= plants.planted_in_every_test()  # a shorter host check, since starts take most of the time
         with ThreadPoolExecutor(options.at_once) as pool:
             for kind, share in shares.items():
                 (folder := Path(temporary, "kinds", kind)).mkdir(parents=True)
