@@ -22,15 +22,16 @@ class AssistedLayer(Wrapper):
 
     def __init__(self, base: Any, pair: Pair) -> None:
         super().__init__(base)
-        self.down, self.up = (nn.Parameter(side, requires_grad=False) for side in (pair.down, pair.up))
+        # Not `down` and `up`, which a wrapper would find on the LoRA within it.
+        self.narrowing, self.widening = (nn.Parameter(side, requires_grad=False) for side in (pair.down, pair.up))
         self.scale = pair.scale
 
     def forward(self, x: Tensor) -> Tensor:
         result = self.base_layer(x)
         if not self.is_enabled:
             return result
-        low = apply_weight(self.base_layer, x, self.down)
-        change = torch.conv2d(low, self.up) if self.up.dim() == 4 else nn.functional.linear(low, self.up)
+        low, up = apply_weight(self.base_layer, x, self.narrowing), self.widening
+        change = torch.conv2d(low, up) if up.dim() == 4 else nn.functional.linear(low, up)
         return result.add(change, alpha=self.scale).to(result.dtype)
 
 
