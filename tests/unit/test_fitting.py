@@ -1,5 +1,8 @@
 """What saves memory on any device: the layers that are quantised, and the VAE's tiles."""
 
+import gc
+import weakref
+
 import pytest
 import torch
 from torch import nn
@@ -10,6 +13,7 @@ from trainer.compat import blocks_of
 from trainer.contracts.editions import EDITION, FIRST_EDITION
 from trainer.models.image import tiling
 from trainer.recipe.schema import Lora, Samples
+from trainer.worker.training.fitting import drop_failed_backward
 
 
 @pytest.mark.parametrize(("name", "once_skipped"), [("qwen_image", "_mod."), ("z_image", "adaLN")])
@@ -54,3 +58,23 @@ def test_large_images_are_tiled_by_their_size_alone(bench, job_on, monkeypatch, 
     with torch.no_grad():
         image = family.generate("a", 0, Samples(prompts=["a"], size=(64, 48), inference_steps=1), lambda: None)
     assert image.size == (64, 48) and max(widths) == 32
+
+
+def test_the_activations_of_a_backward_pass_that_failed_are_freed():
+    def run_out(_):
+        raise torch.OutOfMemoryError
+
+    def fail():
+        early = torch.ones(4, requires_grad=True).exp()
+        kept.append(weakref.ref(early.untyped_storage()))
+        waiting, failing = early.sum(), early.sin()
+        failing.register_hook(run_out)
+        with pytest.raises(torch.OutOfMemoryError):
+            (waiting + failing.sum()).backward()
+
+    kept = []
+    fail()
+    gc.collect()
+    assert kept[0]() is not None, "torch no longer keeps them, so drop_failed_backward can go"
+    drop_failed_backward()
+    assert kept[0]() is None

@@ -4,6 +4,8 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import TypeVar
 
+import torch
+
 from trainer.compat import is_out_of_memory
 from trainer.errors import JobError
 from trainer.models.base import Family
@@ -17,6 +19,11 @@ T = TypeVar("T")
 
 class _DoesNotFit(Exception):
     """Memory ran out, and what the work held has been freed."""
+
+
+def drop_failed_backward() -> None:
+    """A backward pass that fails in this thread stays queued, with its activations, until the next one begins."""
+    torch.zeros((), requires_grad=True).clone().backward()
 
 
 class Fitter:
@@ -98,6 +105,7 @@ class Fitter:
             if not is_out_of_memory(error):
                 raise
         self._state.optimizer.zero_grad()
+        drop_failed_backward()
         self._memory.clear()
         raise _DoesNotFit
 
