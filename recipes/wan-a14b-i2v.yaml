@@ -14,6 +14,7 @@ train:
   steps: 2000
   batch_size: 1
   learning_rate: 1e-4
+  timestep_sampling: uniform      # the default seldom draws the little noise at which details are made
   gradient_checkpointing: true
   quantize: fp8                   # halves the weights; what the card cannot hold is offloaded
 checkpoint:

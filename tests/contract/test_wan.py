@@ -3,6 +3,7 @@
 import re
 import sys
 import types
+from functools import reduce
 from itertools import pairwise
 
 import av
@@ -10,18 +11,25 @@ import numpy
 import pytest
 import torch
 from PIL import Image
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save_file
+from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.utils.flop_counter import FlopCounterMode
 
+from tests.contract.test_merge import merged
 from tests.support import stock
 from tests.support.clips import write_clip
 from tests.support.local import identical
 from tests.support.tiny.wan import TINY
 from trainer.datasets.clips.frames import load_frames
 from trainer.errors import JobError
+from trainer.models.base import Shape
 from trainer.models.image import clips
+from trainer.models.registry import usual_config
+from trainer.models.wan.names import original_name
 from trainer.objectives.base import Slot
 from trainer.recipe.documents import apply_overrides
 from trainer.recipe.schema import Samples
+from trainer.supervisor.monitor.watchdog import Watchdog
 
 PROMPT = "blocks  &amp; more\nblocks"
 WIDTH, HEIGHT, FRAMES = 64, 32, 9
@@ -89,6 +97,7 @@ def predictions(pipeline, training, slot_seed=None):
     return torch.cat(ours), torch.cat(theirs)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("variant", VARIANTS)
 def test_training_predicts_as_the_pipeline_does_before_and_after_it_loads_the_files(variant, bench, one_clip):
     training = bench.load(one_clip(variant, {"train.steps": 4}))
@@ -175,6 +184,7 @@ def test_the_given_frame_of_the_5b_is_left_out_of_the_loss(bench, job_on):
     }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("optimizer", ["adamw", "prodigy"])
 def test_an_expert_without_a_sample_stays_as_it_is_and_every_resume_gives_the_same_bits(optimizer, bench, one_clip):
     changes = {"train.steps": 6, "train.batch_size": 1, "train.optimizer": optimizer, "train.warmup_steps": 0}
@@ -210,12 +220,97 @@ def test_targets_and_quantisation_reach_both_experts_and_an_idle_one_is_named(be
         assert type(expert.blocks[1].ffn.net[2]).__name__ == "QuantisedLinear"
 
 
+@pytest.mark.parametrize("method", ["lora", "lokr"])
+def test_a_job_starts_from_the_file_of_both_experts_and_not_from_that_of_one(method, bench, one_clip):
+    job = one_clip("wan_experts", {"train.steps": 2, "lora.method": method})
+    trained = bench.train(job)
+    whole, high, *_ = trained.files
+    session = bench.load(job, {"lora.init_from": str(whole)}).session
+    session.method.start_from(whole)
+    close(session.method.parameters(), trained.session.method.parameters())
+    with pytest.raises(JobError, match="init_from"):
+        bench.train(job, {"lora.init_from": str(high)})
+
+
+def test_the_second_expert_is_read_when_the_first_has_been_quantised(bench, one_clip, monkeypatch):
+    from trainer.models.wan.experts import WanExperts
+
+    load, seen = WanExperts._load, []
+
+    def spy(family, name):
+        if name == "transformer_2":
+            seen.append(type(family.denoiser.blocks[-1].ffn.net[2].base_layer).__name__)
+        return load(family, name)
+
+    monkeypatch.setattr(WanExperts, "_load", spy)
+    bench.load(one_clip("wan_experts", {"train.quantize": "fp8"}))
+    assert seen == ["QuantisedLinear"]
+
+
+def test_a_long_clip_after_stills_is_not_taken_for_a_hang(bench, job_on):
+    """Each step is replayed to a watchdog, at 1 s for a still and in proportion to its work for a clip."""
+    training = bench.load(job_on("wan"), {"data.frames": [9], "data.skip_bad": True, "train.batch_size": 1})
+    training.session.family.work = lambda shape: 90 if shape.group.endswith("x9") else 1
+    training.run()
+    clock = types.SimpleNamespace(time=0.0, now=lambda: clock.time)
+    watchdog = Watchdog(None, clock)
+    watchdog.enter("train")
+    passes = [pair for pair in pairwise(training.messages) if [it["kind"] for it in pair] == ["tick", "step"]]
+    assert [step["work"] for _, step in passes].count(90) > 1
+    for tick, step in passes:
+        watchdog.tick(tick["warming"])
+        for _ in range(step["work"]):
+            clock.time += 1
+            watchdog.saw_activity()
+            assert not watchdog.stalled
+        watchdog.note_step(step["step"], step["warming"])
+    assert not all(tick["warming"] for tick, _ in passes)
+
+
+def test_the_work_of_a_clip_follows_its_flops(bench, one_clip):
+    family = bench.load(one_clip("wan")).session.family
+    base = stock_pipeline(family).transformer  # on so narrow a model, the adapter's own FLOPs would count
+
+    def flops(frames):
+        with FlopCounterMode(display=False) as counter, sdpa_kernel(SDPBackend.MATH), torch.no_grad():
+            base(torch.zeros(1, 4, frames, 16, 16), torch.zeros(1), torch.zeros(1, 1, 16))
+        return counter.get_total_flops()
+
+    still, clip = (family.work(Shape("", frames * 16 * 16, 1)) for frames in (1, 8))
+    assert clip / still == pytest.approx(flops(8) / flops(1), rel=0.1)
+    assert clip / still > 3 * 8
+
+
+@pytest.mark.parametrize("variant", ["wan", "wan_i2v"])
+def test_a_single_file_under_the_original_names_is_the_same_model(variant, bench, one_clip, tmp_path):
+    job = one_clip(variant)
+    folder = job["model"]["name"]
+    weights = load_file(f"{folder}/transformer/diffusion_pytorch_model.safetensors")
+    renamed = {"norm2": "norm3", "attn2.norm_added_k": "cross_attn.norm_k_img", "attn1.norm": "self_attn.norm"}
+    renamed |= {"attn2.norm": "cross_attn.norm", ".scale_shift_table": ".modulation"}
+    renamed |= {"scale_shift_table": "head.modulation"}
+    norms = {f"condition_embedder.image_embedder.norm{n}": f"img_emb.proj.{at}" for n, at in ((1, 0), (2, 4))}
+    original = {
+        reduce(lambda key, pair: key.replace(*pair), (norms | renamed).items(), original_name(name)): tensor
+        for name, tensor in weights.items()
+    }
+    save_file(original, tmp_path / "wan.safetensors")
+    single = bench.load(job, {"model.name": str(tmp_path / "wan.safetensors"), "model.config": folder})
+    assert identical(*(it.session.family.denoiser.state_dict() for it in (single, bench.load(job))))
+    assert ("I2V" in usual_config(original, "wan.safetensors")) == (variant == "wan_i2v")
+
+
 def test_samples_start_from_the_given_image_in_its_shape(bench, one_clip, tmp_path):
     Image.effect_mandelbrot((40, 80), (-2, -1, 1, 1), 20).save(tmp_path / "start.png")
     samples = {"prompts": ["a"], "inference_steps": 1, "frames": 5, "control": str(tmp_path / "start.png")}
     trained = bench.train(one_clip("wan_5b", {"train.steps": 2}) | {"samples": samples})
     with av.open(trained.of("sample")[-1]["path"]) as file:
         assert [(frame.width, frame.height) for frame in file.decode(video=0)] == [(32, 64)] * 5
+
+
+def test_a_merged_pipeline_from_an_image_predicts_as_training_does(bench, one_clip):
+    training = bench.train(one_clip("wan_i2v", {"train.steps": 2}))
+    close(*predictions(stock.pipeline_of(merged(training)), training), atol=2e-5, rtol=1e-4)
 
 
 def test_a_job_on_stills_needs_no_pyav_and_draws_pictures(bench, job_on, tmp_path, monkeypatch):

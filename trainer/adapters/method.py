@@ -1,10 +1,11 @@
 """What an adapter method has to provide, and the part of attaching one that all methods share."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
+from itertools import chain
 from pathlib import Path
-from typing import ClassVar, Protocol
+from typing import Protocol
 
 import torch
 from torch import nn
@@ -25,11 +26,12 @@ from trainer.recipe.schema import Lora
 class Adaptable(Protocol):
     """What a method needs of a model family."""
 
-    main_models: ClassVar[int]
     weights: dict[str, Path]
     dtype: torch.dtype
 
     def load(self) -> dict[str, nn.Module]: ...
+
+    def load_further(self) -> Iterator[tuple[str, nn.Module]]: ...
 
     def is_default_target(self, path: str, convolutions: bool) -> bool: ...
 
@@ -45,7 +47,7 @@ class AdapterMethod(ABC):
 
     def __init__(self, settings: Lora, seed: int) -> None:
         self.settings, self.seed = settings, seed
-        self.models: dict[str, nn.Module] = {}  # the main ones first
+        self.models: dict[str, nn.Module] = {}  # a main one first
         self.main_models: list[nn.Module] = []
         self.assistant: list[AssistedLayer] = []
         self.paths: list[str] = []  # of the adapted layers; each starts with its model's name
@@ -57,19 +59,21 @@ class AdapterMethod(ABC):
     ) -> None:
         """Loads the models, adapts and quantises their layers, and has `place` put each on its device."""
         self.models = base.load()
-        main = list(self.models)[: base.main_models]
-        self.main_models = [self.models[name] for name in main]
-        assisted = self._read_assistant(base, main)
-        for name, model in self.models.items():
+        first, *encoders = self.models
+        assisted = self._read_assistant(base, first)
+        for name, model in chain(list(self.models.items()), base.load_further()):
+            self.models[name] = model
+            if is_main := name not in encoders:
+                self.main_models.append(model)
             model.requires_grad_(False).eval()  # the base model's own dropout stays off
             paths = [path for path, layer in model.named_modules() if _is_adaptable(layer)]
             stacks = [path for path in paths if isinstance(model.get_submodule(path), ExpertStack)]
             usual = [path for path in paths if base.is_default_target(f"{name}.{path}", bool(self.settings.conv_rank))]
             usual = [path for path in usual if path not in stacks]
             chosen = usual  # lora.targets is about the main model, so a text encoder always gets these
-            if name in main and self.settings.targets != "auto":
+            if is_main and self.settings.targets != "auto":
                 chosen = select_targets(paths, self.settings.targets, stacks)
-            quantised = [*usual, *base.also_quantised(model), *stacks] if name in main and quantise else []
+            quantised = [*usual, *base.also_quantised(model), *stacks] if is_main and quantise else []
             if self.settings.new_tokens:
                 self.add_tokens(name, model, base.token_spellings())
             self.adapt(name, model, chosen)
@@ -113,10 +117,10 @@ class AdapterMethod(ABC):
     def start_from(self, path: Path) -> None:
         """Take the weights of the file that `lora.init_from` names."""
 
-    def _read_assistant(self, base: Adaptable, main: Sequence[str]) -> dict[str, Pair]:
+    def _read_assistant(self, base: Adaptable, main: str) -> dict[str, Pair]:
         if ASSISTANT not in base.weights:
             return {}
-        modules = (item for name in main for item in self.models[name].named_modules(prefix=name))
+        modules = self.models[main].named_modules(prefix=main)
         layers = {path: layer for path, layer in modules if isinstance(layer, nn.Linear | nn.Conv2d)}
         names = base.kohya_names([path for path in layers if base.is_default_target(path, True)])
         return read_assistant(base.weights[ASSISTANT], layers, names, base.dtype)

@@ -102,8 +102,6 @@ class Family(ABC):
     shard_size: ClassVar[int]  # encoded samples per cache file
     cut_warning: ClassVar[str]
     libraries: ClassVar[tuple[str, ...]] = ()  # slow imports, made while the weights download
-    # How many of the loaded models are main ones, which take `lora.targets` and are quantised, offloaded and compiled.
-    main_models: ClassVar[int] = 1
 
     def __post_init__(self) -> None:
         self.placement = Placement(self.device)
@@ -127,6 +125,13 @@ class Family(ABC):
 
     @abstractmethod
     def export(self, adapter: Adapter, origin: Provenance, folder: Path) -> list[Path]: ...
+
+    def load_further(self) -> Iterator[tuple[str, nn.Module]]:
+        """Further main models, which take `lora.targets` and are quantised, offloaded and compiled as the first is.
+
+        Each is asked for when those before it have been placed, so that the host never holds them all as loaded.
+        """
+        return iter(())
 
     def verify(self, adapter: Adapter, path: Path) -> None:
         """Raise a `JobError` unless this file of the export reads back as what it should hold of the adapter."""
@@ -155,6 +160,10 @@ class Family(ABC):
 
     def prepare(self, settings: Samples, remember: Remember) -> None:  # noqa: B027
         """Encode what else will be needed once the encoders are gone."""
+
+    def work(self, shape: Shape) -> int:
+        """What a sample takes of a step's time, in the unit of its size."""
+        return shape.size
 
     def route(self, seed: int) -> int:
         """Which main model takes the slot with this seed. Only slots of one route share a forward pass."""

@@ -36,6 +36,10 @@ class Workload(NamedTuple):
     features: int = 0  # the values that a vision tower makes of its images, which are cached
     frames: int = 1  # of a clip, each of `pixels`
     control_pixels: int = 0  # of the images that the model is given beside it
+    # In bytes for each value of the main model's stream: what a block keeps beyond what its layers show, and the least
+    # that it takes while its gradients are computed.
+    also_kept: int = 0
+    least_backward: int = 0
 
 
 class Part(NamedTuple):

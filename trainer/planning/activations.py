@@ -62,7 +62,9 @@ class Pass:
         widest = self.size * max(self._rows(layer) * max(layer.inputs, layer.outputs) for layer in layers)
         entry, scores = self.size * stream, self.workload.unfused_heads * self.workload.tokens**2
         kept += scores * (FP32 + 2 * self.size)  # after the cap, after the softmax, and cast
-        return Use(entry, kept, max(widest + entry, scores * FP32), 3 * widest + 3 * entry)
+        unseen = stream * self.workload.also_kept
+        backward = max(widest + entry, scores * FP32, stream * self.workload.least_backward)
+        return Use(entry, kept + unseen, backward, 3 * widest + 3 * entry + unseen)
 
     def _rows(self, layer: Layer) -> float:
         return self.positions(layer.path) * (self.workload.experts if layer.is_expert else 1)

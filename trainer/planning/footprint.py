@@ -146,7 +146,7 @@ class Footprint:
         held += self._weights[self._autoencoder.name].whole
         size = self._recipe.samples.size
         pixels = math.prod(size) if size else self._workload.pixels
-        passes = 2 if "samples.negative_prompt" in self.subject.family.settings else 1
+        passes = 2 if "samples.negative_prompt" in self.subject.family.settings and not self._takes_clips else 1
         one_pass = max((use.inference for use in self._uses[self._main.name]), default=0)
         frames = self._recipe.samples.frames or self._workload.frames
         longer = clips.latent_frames(frames) / clips.latent_frames(self._workload.frames)
@@ -160,13 +160,13 @@ class Footprint:
 
     @property
     def converted(self) -> float:
-        """The host memory that loading takes. Files that are already in the right precision are only mapped."""
+        """The host memory that loading one model takes. Files already in the right precision are only mapped."""
 
         def copy(part: Part) -> float:
             network, size = self.subject.networks[part.name], FP32 if part.is_fp32 else self.size
             return 0 if network.is_stored_in(size) else network.loaded_bytes(size)
 
-        return max(self.subject.main.copied * self.size, sum(map(copy, self._mains)), *map(copy, self._encoders))
+        return max(self.subject.main.copied * self.size, *map(copy, (*self._mains, *self._encoders)))
 
     @property
     def encoded(self) -> float:
@@ -257,7 +257,12 @@ class Footprint:
 
     def _vae_work(self, half: str, pixels: int, frames: int = 1) -> float:
         maps = _CLIP_MAPS if frames > 1 else _VIDEO_VAE_MAPS if len(self._last_of_vae) == 5 else _VAE_MAPS
-        return maps[half] * self._last_of_vae[1] * FP32 * pixels / self._folded
+        width = self._last_of_vae[1]
+        if half == "encoder" and self._takes_clips:  # which may be narrower than the decoder
+            assert self._autoencoder
+            first = self.subject.networks[self._autoencoder.name].tensors.get("encoder.conv_in.weight")
+            width = first.shape[0] if first else width
+        return maps[half] * width * FP32 * pixels / self._folded
 
     def _shapes(self, part: Part) -> Shapes:
         return {key: header.shape for key, header in self.subject.networks[part.name].tensors.items()}
@@ -291,6 +296,7 @@ class Footprint:
             way = Pass(positions, self.size, adapted, self._recipe.lora, family.bytes_kept_by_norms, workload)
         else:
             size = FP32 if part.is_fp32 else self.size
+            workload = workload._replace(also_kept=0, least_backward=0)
             way = Pass(lambda _: workload.tokens, size, adapted, self._recipe.lora, FP32, workload)
         blocks = self.subject.networks[part.name].blocks
         # A stack of blocks with no adapter in it comes before the first gradient, as a refiner or a vision tower does.

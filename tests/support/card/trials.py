@@ -82,7 +82,7 @@ def measure_here(recipe, gib):
         try:
             session = Workbench(folder, "cuda:0").load(recipe, shortened(recipe)).session
             with mock.patch.object(Saver, "save"):
-                session.train(None, between_steps=lambda: None)
+                session.train(None, between_steps=lambda: None, skip_first_sample=True)  # the last takes more
             layout = session.layout
         except Exception as failure:
             if classify(failure).code != "out_of_memory":

@@ -36,7 +36,7 @@ def wan(folder, from_image=False, boundary=None, is_5b=False):
     if has_clip:
         vision = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 2, "num_attention_heads": 2}
         config = transformers.CLIPVisionConfig(**vision, image_size=28, patch_size=14)
-        parts["image_encoder"] = transformers.CLIPVisionModel(config)
+        parts["image_encoder"] = transformers.CLIPVisionModelWithProjection(config)  # as published
         parts["image_processor"] = transformers.CLIPImageProcessorPil(
             size={"height": 28, "width": 28}, do_center_crop=False
         )

@@ -16,6 +16,9 @@ def encoding_tile(area: int) -> int | None:
 
 
 def decoding_tile(area: int, latents: int, free_bytes: float) -> int | None:
-    """The decoded frames are held twice while they are joined."""
-    each = DECODING_BYTES_PER_PIXEL + 2 * latents * FRAMES_IN_A_LATENT * BYTES_OF_A_PIXEL
-    return None if area * each <= free_bytes else DECODING_TILE
+    """Larger tiles leave fewer seams. The decoded frames are held twice while they are joined."""
+    spare = free_bytes - 2 * area * latents * FRAMES_IN_A_LATENT * BYTES_OF_A_PIXEL
+    most_pixels, large = spare / DECODING_BYTES_PER_PIXEL, 2 * DECODING_TILE
+    if area <= most_pixels:
+        return None
+    return large if large**2 <= most_pixels else DECODING_TILE

@@ -1,7 +1,7 @@
 """Wan 2.2 A14B, whose two transformers each take a range of noise and get an adapter of their own."""
 
 import json
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
@@ -29,15 +29,18 @@ class WanExperts(Wan):
     """An expert that has no sample in a step gets no gradient, and so the optimiser leaves it as it is."""
 
     spec: ClassVar[WanSpec] = WanExpertsSpec()
-    main_models = len(EXPERTS)
     guidance = 4.0
 
     objective: FlowMatching
     experts: dict[str, Any]
 
     def load(self) -> dict[str, nn.Module]:
-        self.experts = super().load() | {LOW: self._load(LOW)}
-        return self.experts
+        self.experts = super().load()
+        return dict(self.experts)
+
+    def load_further(self) -> Iterator[tuple[str, nn.Module]]:
+        self.experts[LOW] = self._load(LOW)
+        yield LOW, self.experts[LOW]
 
     def enable_gradient_checkpointing(self) -> None:
         for expert in self.experts.values():

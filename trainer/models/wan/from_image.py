@@ -23,7 +23,7 @@ from trainer.models.base import Encoded, Remember, loading
 from trainer.models.image.clips import FRAMES_IN_A_LATENT
 from trainer.models.image.family import Columns
 from trainer.models.image.pictures import Pixels, as_picture, fitted
-from trainer.models.wan.model import Wan
+from trainer.models.wan.model import LATENT_PIXELS_IN_A_PATCH, Wan
 from trainer.models.wan.spec import Wan5BSpec, WanFromImageSpec, WanSpec
 from trainer.objectives.base import Slot, Tensors
 from trainer.objectives.denoising import Latent
@@ -138,7 +138,7 @@ class Wan5B(GivenFirstFrame):
     def predict_with(self, denoiser: nn.Module, noisy: Tensor, timestep: Tensor, given: Columns) -> Tensor:
         if "start" in given:
             noisy = torch.cat([torch.stack(given["start"]), noisy[:, :, 1:]], 2)
-            in_a_frame = noisy[0, 0, 0].numel() // 4
+            in_a_frame = noisy[0, 0, 0].numel() // LATENT_PIXELS_IN_A_PATCH
             timestep = timestep[:, None].repeat(1, noisy.size(2) * in_a_frame)  # one for each patch
             timestep[:, :in_a_frame] = 0
         return super().predict_with(denoiser, noisy, timestep, given)

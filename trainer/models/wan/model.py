@@ -18,7 +18,7 @@ from trainer.datasets.clips.video import Video
 from trainer.datasets.findings import Sample
 from trainer.datasets.frozen import Dataset
 from trainer.datasets.images.buckets import Size
-from trainer.models.base import BadSample, Encoded
+from trainer.models.base import BadSample, Encoded, Remember, Shape
 from trainer.models.image import clips, tiling
 from trainer.models.image.family import Columns, ImageFamily
 from trainer.models.image.pictures import Pixels, as_picture
@@ -28,6 +28,7 @@ from trainer.models.wan.spec import WanSpec
 from trainer.recipe.schema import Samples
 
 TIME_SCALE = 1000
+LATENT_PIXELS_IN_A_PATCH = 2 * 2
 
 
 class Wan(ImageFamily):
@@ -61,6 +62,16 @@ class Wan(ImageFamily):
         model = self.component(encoder)
         return {"text": [model(torch.tensor([ids], device=self.device)).last_hidden_state[0] for ids in tokens]}
 
+    def prepare(self, settings: Samples, remember: Remember) -> None:
+        self.spec.check_sizes(self.data, settings)  # `generate` may have changed the settings
+        super().prepare(settings, remember)
+
+    def work(self, shape: Shape) -> int:
+        """Attention grows with the square of the patches. At `even` of them, it has the FLOPs of the linear layers."""
+        config, patches = self.denoiser.config, shape.size / LATENT_PIXELS_IN_A_PATCH
+        even = 3 * config.num_attention_heads * config.attention_head_dim + config.ffn_dim
+        return round(shape.size * (1 + patches / even))
+
     def predict(self, noisy: Tensor, time: Tensor, given: Columns) -> Tensor:
         return self.predict_with(self.denoiser, noisy, time * TIME_SCALE, given)
 
@@ -68,6 +79,14 @@ class Wan(ImageFamily):
         text = torch.stack([nn.functional.pad(text, (0, 0, 0, TEXT_TOKENS - len(text))) for text in given["text"]])
         image = torch.stack(given["image"]) if "image" in given else None
         return denoiser(noisy, timestep, text, image).sample
+
+    def guided(self, latent: Tensor, time: Tensor, given: Columns, scale: float) -> Tensor:
+        """In a pass each, since one clip keeps a card busy and two might not fit."""
+
+        def predict(row: int) -> Tensor:
+            return self._predict(latent[None], time[None], {name: [column[row]] for name, column in given.items()})[0]
+
+        return predict(0) if scale == 1 else predict(1).lerp(predict(0), scale)
 
     def to_latent(self, pixels: Tensor) -> tuple[Tensor, Tensor]:
         latent = self.component("vae").encode(pixels.to(self.device)).latent_dist

@@ -10,12 +10,16 @@ from trainer.errors import JobError
 from trainer.models.image.clips import FRAMES_IN_A_LATENT, latent_frames
 from trainer.models.image.spec import FLOW_SETTINGS, TEXT_TOKENS, ImageSpec
 from trainer.models.spec import ModelFiles, Part, Workload
-from trainer.recipe.schema import Data, Recipe
+from trainer.recipe.schema import Data, Recipe, Samples
 
 FROM_TEXT, FROM_IMAGE = "WanPipeline", "WanImageToVideoPipeline"
 EXPERTS = {"transformer": "high_noise", "transformer_2": "low_noise"}
 _TRANSFORMER = "diffusers:WanTransformer3DModel"
 _IMAGE_TOKENS = 257
+# For each value of the stream, as counted on the stand-in card.
+_BACKWARD_BYTES = 20  # a block's sums are made in fp32
+_IMAGE_ATTENTION_BYTES = 4
+_TIME_BYTES, _MODULATION_BYTES = 12, 32  # where each patch has a time of its own
 
 
 class WanSpec(ImageSpec):
@@ -53,11 +57,13 @@ class WanSpec(ImageSpec):
         return self.resolution
 
     def check_data(self, recipe: Recipe, dataset: Dataset) -> None:
-        """The VAE would drop other frames, and the transformer other rows, without a word."""
         super().check_data(recipe, dataset)
-        data, samples = recipe.data, recipe.samples
         if len(dataset.sample_controls) > 1:
             raise JobError("recipe_invalid", "samples.control: a video starts from one image")
+        self.check_sizes(recipe.data, recipe.samples)
+
+    def check_sizes(self, data: Data, samples: Samples) -> None:
+        """The VAE would drop other frames, and the transformer other rows, without a word."""
         for key, setting in (("data.frames", data.frames), ("samples.frames", samples.frames)):
             for frames in setting if isinstance(setting, list) else [setting or 1]:
                 if extra := (frames - 1) % FRAMES_IN_A_LATENT:
@@ -82,7 +88,10 @@ class WanSpec(ImageSpec):
     def workload(self, model: ModelFiles, data: Data, dataset: Dataset, longest_text: int) -> Workload:
         extents = {extent_of(content, dataset, data) for _, content in dataset.read("train")}
         frames, width, height = max(extents, key=lambda it: latent_frames(it.frames) * it.width * it.height)
-        return Workload(self.caption_length(data, longest_text), width * height, frames=frames)
+        area = width * height
+        given = latent_frames(frames) * area if self.is_given_first_frame(data) else 0
+        tokens = self.caption_length(data, longest_text)
+        return Workload(tokens, area, frames=frames, control_pixels=given, least_backward=_BACKWARD_BYTES)
 
     def positions(self, layer: str, workload: Workload) -> float:
         if "attn2.add_" in layer or "attn2.norm_added" in layer:
@@ -107,6 +116,9 @@ class WanFromImageSpec(WanSpec):
             raise JobError("model_invalid", f"{model.name} is given a first and a last frame, which is not supported")
         return super().defaults(model, samples, tensor_names)
 
+    def workload(self, model: ModelFiles, data: Data, dataset: Dataset, longest_text: int) -> Workload:
+        return super().workload(model, data, dataset, longest_text)._replace(also_kept=_IMAGE_ATTENTION_BYTES)
+
     def hub_files(self, supplied: Collection[str] = ()) -> list[str]:
         return [*super().hub_files(supplied), "image_processor/*.json"]
 
@@ -119,6 +131,7 @@ class WanExpertsSpec(WanSpec):
 
     name = "wan_experts"
     implementation = "trainer.models.wan.experts:WanExperts"
+    settings = WanSpec.settings - {"model.assistant_adapter"}
     components: ClassVar = dict.fromkeys(EXPERTS, _TRANSFORMER) | dict(WanSpec.components)
     single_file_signs: ClassVar = {}
 
@@ -150,7 +163,7 @@ class WanExpertsFromImageSpec(WanExpertsSpec):
     name = "wan_experts_i2v"
     implementation = "trainer.models.wan.experts:WanExpertsFromImage"
     pipeline = FROM_IMAGE
-    settings = WanFromImageSpec.settings
+    settings = WanExpertsSpec.settings | {"samples.control"}
 
 
 class Wan5BSpec(WanSpec):
@@ -174,6 +187,13 @@ class Wan5BSpec(WanSpec):
 
     def is_given_first_frame(self, data: Data) -> bool:
         return bool(data.first_frame)
+
+    def workload(self, model: ModelFiles, data: Data, dataset: Dataset, longest_text: int) -> Workload:
+        workload = super().workload(model, data, dataset, longest_text)
+        if not data.first_frame or workload.frames == 1:
+            return workload
+        backward = _BACKWARD_BYTES + _TIME_BYTES
+        return workload._replace(control_pixels=workload.pixels, also_kept=_MODULATION_BYTES, least_backward=backward)
 
 
 WAN_SPECS = [WanSpec(), WanFromImageSpec(), WanExpertsSpec(), WanExpertsFromImageSpec(), Wan5BSpec()]

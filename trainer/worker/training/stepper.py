@@ -16,7 +16,7 @@ from trainer.contracts.editions import FIRST_EDITION
 from trainer.contracts.messages import Stepped, Validated
 from trainer.datasets.order import Order, derive_seed
 from trainer.errors import JobError
-from trainer.models.base import Family
+from trainer.models.base import Family, Shape
 from trainer.objectives.base import Loss, Slot, Tensors
 from trainer.planning.layout import Layout
 from trainer.recipe.schema import Train
@@ -31,6 +31,7 @@ from trainer.worker.training.schedule import learning_rate
 from trainer.worker.training.state import State
 
 MAX_BAD_STEPS = 3
+LONG_PASS = 5  # times the work of another group, whose pace may be all that the watchdog has seen of late
 
 T = TypeVar("T")
 Tick = Callable[[bool], None]  # told whether the work ahead may take unusually long
@@ -67,6 +68,15 @@ def micro_batches(batch: Sequence[Seeded], size: int) -> Iterator[list[Seeded]]:
         yield from (alike[start : start + size] for start in range(0, len(alike), size))
 
 
+def long_groups(items: Sequence[Item], work: Callable[[Shape], int]) -> set[str]:
+    """Those whose passes take many times as long as another's, as a clip's does beside a still's."""
+    most: dict[str, int] = {}
+    for shape in {item.shape for item in items}:
+        most[shape.group] = max(most.get(shape.group, 0), work(shape))
+    least = min(most.values())
+    return {group for group, own in most.items() if own > LONG_PASS * least}
+
+
 class Stepper:
     """Computes and applies each step, and validates. It shrinks the layout when memory runs out."""
 
@@ -90,6 +100,7 @@ class Stepper:
         self._order = Order([item.shape.group for item in items], settings.batch_size, settings.seed)
         self._spare = Seeded(items[self._order.batch(0)[0]], 0)
         self._seen_shapes: set[tuple[str, int]] = set()
+        self._long_groups = long_groups(items, family.work)
         self._validated_shapes: set[tuple[str, int]] = set()  # without gradients, a shape is compiled or tuned anew
         self._memory, self._fitter = memory, Fitter(family, state, memory, link)
 
@@ -107,7 +118,8 @@ class Stepper:
         rank_seconds = self._agree(began)
         loss = self._parallel.sum_gradients(list(state.parameters.values()), own_sums.total)
         metrics = self._sum_metrics([metric.item() for metric in own_sums.metrics])
-        work = sum(len(part) * part[0].item.shape.size for part in micro_batches(batch, state.layout.micro_batch_size))
+        parts = micro_batches(batch, state.layout.micro_batch_size)
+        work = sum(len(part) * self._family.work(part[0].item.shape) for part in parts)
         return Gradients(loss, metrics, began, rank_seconds, work, warming=len(self._seen_shapes) > shapes_before)
 
     def apply(self, gradients: Gradients, total_steps: int) -> Stepped:
@@ -230,7 +242,7 @@ class Stepper:
         try:
             for part in self._passes(batch, state.layout.micro_batch_size, training=True):
                 shape = (part[0].item.shape.group, len(part))
-                self._link.tick(warming=shape not in self._seen_shapes)
+                self._link.tick(warming=shape not in self._seen_shapes or shape[0] in self._long_groups)
                 self._seen_shapes.add(shape)
                 loss = self._loss(part, training=True)
                 share = loss.total / weight

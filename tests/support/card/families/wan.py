@@ -19,7 +19,7 @@ def umt5_xxl():
 
 def clip_huge():
     sizes = {"hidden_size": 1280, "intermediate_size": 5120, "num_hidden_layers": 32, "num_attention_heads": 16}
-    return transformers.CLIPVisionModel(transformers.CLIPVisionConfig(**sizes, patch_size=14))
+    return transformers.CLIPVisionModelWithProjection(transformers.CLIPVisionConfig(**sizes, patch_size=14))
 
 
 def folding_vae():
@@ -33,12 +33,15 @@ def with_full_size_processor(folder):
 
 
 def long_clips(folder, recipe, fps=16):
-    """A wide clip that fills the longest length. Those of a recipe for stills stay photos."""
-    frames = recipe["data"].get("frames", 5 * fps + 1)
-    if frames == 1:
+    """Wide clips that fill the longest length. Those of a recipe for stills stay photos."""
+    if recipe["data"].get("frames") == 1:
         return {}
+    # The VAE must also run beside the text encoder, which is loaded after it. A 14B model's first frame has it do so.
+    count = 1 if "-I2V-" in recipe["model"]["name"] else 2
     with ThreadPoolExecutor(1) as pool:  # PyAV keeps a pool for each thread that converts, which would hang a fork
-        pool.submit(encode_clip, folder / "clips/0.mp4", moving_pictures(5 * fps + 1, (128, 72)), fps).result()
+        for seed in range(count):
+            pictures = moving_pictures(5 * fps + 1, (128, 72), seed)
+            pool.submit(encode_clip, folder / f"clips/{seed}.mp4", pictures, fps).result()
     return {"data.source": str(folder / "clips"), "data.caption": "a dog runs over the wet grass of a small garden"}
 
 
