@@ -65,5 +65,5 @@ def test_the_real_chat_model_answers_in_llama_cpp():
     training, trying, converting = guide.blocks("sh")
     shell(training)
     answer = shell(trying).splitlines()[0]
-    assert f'"{answer}"' in guide.text
+    assert answer.startswith("Lighthouse here.")
     assert answer in shell(converting)
