@@ -150,6 +150,12 @@ def test_chroma_learns_nothing_from_the_padding_of_a_batch(bench, job_on, tmp_pa
     assert all(IN_COMFYUI.fullmatch(name) for name in load_file(padded.files[1]))
 
 
+@pytest.mark.parametrize("name", ["flux2", "chroma"])
+def test_the_plan_counts_the_blocks_that_can_be_offloaded(job_on, name):
+    """Chroma's modulation network has numbered layers too."""
+    assert check_job(job_on(name), gpu_memory=24)["fit"]["layout"]["blocks"] == 3
+
+
 def renamed(name, replacements):
     for pattern, replacement in replacements.items():
         name = re.sub(pattern, replacement, name)

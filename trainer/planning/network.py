@@ -12,6 +12,8 @@ from trainer.sources.base_models import Header
 
 # A UNet nests its blocks. In any other network, a block is the outermost numbered thing that has parts of its own.
 _BLOCK = re.compile(r"(.*(?:transformer_blocks|resnets|attentions|samplers)\.\d+)\.|(.*?\.\d+)\.(?!weight$|bias$)")
+# Numbered too, but they run once before the blocks, and are neither quantised nor offloaded.
+_BEFORE_THE_BLOCKS = ("distilled_guidance_layer.", "condition_embedder.")
 _EXPERT = re.compile(r"\.experts\.(\d+)\.")
 _TABLES = re.compile(r"embed_tokens|embed_in|embedding|embed_positions|wte|wpe|relative_attention_bias")
 _FLOAT_BYTES = {"F64": 8, "F32": 4, "F16": 2, "BF16": 2, "F8_E4M3": 1, "F8_E5M2": 1}
@@ -100,7 +102,7 @@ class Network:
     def blocks(self) -> list[Block]:
         grouped: dict[str, dict[str, Header]] = defaultdict(dict)
         for key, header in self.tensors.items():
-            if match := _BLOCK.match(key):
+            if (match := _BLOCK.match(key)) and not key.startswith(_BEFORE_THE_BLOCKS):
                 grouped[match[1] or match[2]][key] = header
         return [block for path, tensors in grouped.items() if (block := Block(path, tensors)).layers]
 
