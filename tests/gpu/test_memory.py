@@ -3,6 +3,7 @@
 import gc
 from pathlib import Path
 
+import psutil
 import pytest
 import torch
 
@@ -161,3 +162,13 @@ def test_a_host_that_cannot_pin_the_blocks_says_so_and_trains_alike(gpu, text_jo
     unpinned = gpu.train(text_job, changes)
     assert (pinned.warnings, unpinned.warnings) == ([], ["offload_unpinned"])
     assert identical(unpinned.tensors, pinned.tensors)
+
+
+def test_quantised_blocks_that_fill_the_host_are_pinned_in_their_own_place(gpu, text_job, monkeypatch):
+    full = psutil.virtual_memory()._replace(available=0)
+    monkeypatch.setattr(psutil, "virtual_memory", lambda: full)
+    changes = BRIEF | {"train.offload": True, "train.quantize": "fp8"}
+    monkeypatch.setattr(card_memory, "PROCESS_BYTES", 0)  # all that this process holds is taken for weights
+    assert gpu.train(text_job, changes).warnings == []
+    monkeypatch.setattr(card_memory, "PROCESS_BYTES", full.total)
+    assert gpu.train(text_job, changes).warnings == ["offload_unpinned"]

@@ -17,9 +17,9 @@ from trainer.entry.cli.commands import app
 from trainer.files import ignore
 from trainer.host.memory import memory_kills, usable_memory
 from trainer.models.registry import FAMILIES
-from trainer.planning.fit import GB, find_remedy, fit_into, least_bytes, usable_bytes
+from trainer.planning.fit import GB, find_remedy, fit_into, host_bytes, least_bytes, usable_bytes
 from trainer.planning.footprint import Footprint
-from trainer.planning.layout import budget
+from trainer.planning.layout import PINNED_SHARE, PROCESS_BYTES, budget
 from trainer.planning.shortage import Room, advice, memory_shortage
 from trainer.planning.subject import read_subject
 from trainer.preflight import plan as planning
@@ -103,6 +103,11 @@ def test_host_memory_counts_only_for_weights_that_cannot_be_mapped(llama_8b):
     assert "host memory" in memory_shortage(llama_8b({"train.quantize": "fp8"}), small, has_encoded=False)
     assert "host memory" in memory_shortage(llama_8b({"train.precision": "fp32"}), Room(None, 16 * GB), False)
     assert "train.precision=bf16" in advice(llama_8b({"train.precision": "fp32"}), Room(None, 16 * GB))
+
+
+def test_the_planned_host_can_pin_every_offloaded_block(llama_8b):
+    footprint = llama_8b()
+    assert PINNED_SHARE * (host_bytes(footprint, 32, 1) - PROCESS_BYTES) == pytest.approx(footprint.on_host(32))
 
 
 def test_a_guess_refuses_no_host(llama_8b):

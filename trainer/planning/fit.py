@@ -6,11 +6,10 @@ from typing import Any
 
 from trainer.planning.adapter import checkpoint_bytes
 from trainer.planning.footprint import Footprint
-from trainer.planning.layout import GIB, Layout, budget, ladder
+from trainer.planning.layout import GIB, PINNED_SHARE, PROCESS_BYTES, Layout, budget, ladder
 
 GB = 1e9
 CONTEXT_BYTES = 1e9  # what the driver and CUDA's libraries take of a card
-PROCESS_BYTES = 3e9  # of host memory, for Python, torch and CUDA's libraries
 CARD_SIZES = (8, 12, 16, 24, 32, 40, 48, 80, 96, 140, 180)  # in GiB
 
 Settings = dict[str, Any]
@@ -69,8 +68,9 @@ def smallest_card(footprint: Footprint) -> int | None:
 def host_bytes(footprint: Footprint, offloaded: int, processes: int) -> float:
     """With which the job runs at its full speed."""
     checkpoint = checkpoint_bytes(footprint.trained_shapes, footprint.subject.recipe.train)
-    training = processes * footprint.on_host(offloaded) + 2 * checkpoint  # pinned memory is rounded up
-    return processes * PROCESS_BYTES + max(footprint.converted, training)
+    pinned = processes * footprint.on_host(offloaded)
+    training = pinned + 2 * checkpoint  # pinned memory is rounded up
+    return processes * PROCESS_BYTES + max(footprint.converted, training, pinned / PINNED_SHARE)
 
 
 def least_host_bytes(footprint: Footprint, offloaded: int, processes: int) -> float:

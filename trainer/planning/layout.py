@@ -8,6 +8,8 @@ GIB = 1 << 30
 LEAST_HEADROOM, HEADROOM_SHARE = GIB // 2, 0.05  # for fragmentation, and for the workspaces of other shapes
 WORKING_ROOM = 6 * GIB  # what is left free beside weights until the work has been measured
 BLOCKS_IN_FLIGHT = 2  # of those that are offloaded: the one that computes, and the next
+PROCESS_BYTES = 3e9  # of host memory, for Python, torch and CUDA's libraries
+PINNED_SHARE = 0.7  # of the host's memory, which the system cannot take back once it is pinned
 GRADIENT_BYTES = COPY_BYTES = 4
 _OPTIMISER_BYTES = {"adamw": 8, "adamw8bit": 2, "prodigy": 16, "adafactor": 0}
 

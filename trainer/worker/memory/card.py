@@ -15,13 +15,12 @@ from torch import Tensor, nn
 from trainer.compat import blocks_of, is_out_of_memory
 from trainer.host.memory import usable_memory
 from trainer.models.base import Placement
-from trainer.planning.layout import WORKING_ROOM, budget, state_bytes
+from trainer.planning.layout import PINNED_SHARE, PROCESS_BYTES, WORKING_ROOM, budget, state_bytes
 from trainer.recipe.schema import Train
 from trainer.worker.memory.pinned import PinnedMemory
 from trainer.worker.memory.swap import BlockSwap
 from trainer.worker.runtime.link import Link
 
-PINNED_SHARE = 0.7  # of the host's memory, which the system cannot take back once it is pinned
 SHARE_FREED_AT_ONCE = 1 / 8  # of the card, each time that its memory runs out
 
 T = TypeVar("T")
@@ -159,8 +158,7 @@ class CardMemory(Placement):
         if not swap.swapped:
             return
         if self._pinned is None:
-            of_the_node = usable_memory() - psutil.swap_memory().free
-            self._pinned = PinnedMemory(PINNED_SHARE * of_the_node / int(os.environ.get("LOCAL_WORLD_SIZE", 1)))
+            self._pinned = PinnedMemory(_pinning_limit())
         for had_room in swap.pin(self._pinned):
             self._link.tick(warming=True)
             if not had_room and not self._has_warned:
@@ -178,3 +176,10 @@ class CardMemory(Placement):
 
     def _budget(self) -> float:
         return budget(self._capacity())
+
+
+def _pinning_limit() -> float:
+    """One rank's. Quantised or cast weights already take host memory, which they give up as they are pinned."""
+    ranks, own = int(os.environ.get("LOCAL_WORLD_SIZE", 1)), psutil.Process().memory_info()
+    copies = max(own.rss - own.shared - int(PROCESS_BYTES), 0)  # mapped files count as shared, and as available
+    return PINNED_SHARE * (usable_memory(reclaimable=ranks * copies) - psutil.swap_memory().free) / ranks
