@@ -1,7 +1,7 @@
 """Real jobs under random faults against a real S3 server: python -m scripts.soak [FAULTS] [SEED]
 
 The faults are dealt out evenly over tiny jobs of every family, objective and adapter method. Every job must finish with
-the adapter of an unbroken run. Each restart has empty scratch space.
+the adapter of an unbroken run. A machine's restart has empty scratch space. EVERY_FAMILY=1 adds the families' variants.
 """
 
 import argparse
@@ -25,7 +25,7 @@ from tests.support import architectures, models, plants, preferences, vision_mod
 from tests.support.jobs import Fleet
 from tests.support.local import Workbench, identical
 from tests.support.servers import AWS, BUCKET, Proxy, s3_server
-from tests.support.tiny import Tiny, tiny_models
+from tests.support.tiny import Tiny, further_families, tiny_models
 from trainer.entry.drill.run import damage_newest_checkpoint
 from trainer.recipe.documents import apply_overrides
 
@@ -62,7 +62,8 @@ def with_method(name):
 
 
 IMAGE_KINDS = {name: Tiny(write) for name, write in models.IMAGE_MODELS.items()}
-IMAGE_KINDS |= {name: with_method(name) for name in ("lokr", "loha")} | tiny_models()
+IMAGE_KINDS |= {name: with_method(name) for name in ("lokr", "loha")}
+IMAGE_KINDS |= {name: tiny_models()[name] for name in further_families()}
 KINDS = {
     "text": partial(text_job, models.sums(7)),
     "dpo": partial(text_job, preferences.pairs(7)),
@@ -86,7 +87,7 @@ def upset_store(proxy, fault, draw):
     return met.wait(20)
 
 
-def run_job(jobs, proxy, draw, wanted):
+def run_job(jobs, proxy, draw, wanted, restarts):
     """Strikes up to `wanted` times. Returns the faults that met the job, and its last event."""
 
     def start():
@@ -98,7 +99,7 @@ def run_job(jobs, proxy, draw, wanted):
         if durable["step"] > STEPS - 10:
             break
         time.sleep(draw.uniform(0, 0.3))
-        fault = draw.choice([*OF_THE_STORE, *OF_THE_WORKER, *OF_THE_MACHINE])
+        fault = draw.choice([*OF_THE_WORKER, *OF_THE_MACHINE] if draw.random() < restarts else [*OF_THE_STORE])
         since = durable["step"]
         if fault in OF_THE_STORE:
             if upset_store(proxy, OF_THE_STORE[fault], draw):
@@ -121,13 +122,13 @@ def run_job(jobs, proxy, draw, wanted):
     return struck, child.events[-1]
 
 
-def soak(kind, recipe, reference, wanted, seed, folder, url):
+def soak(kind, recipe, reference, wanted, options, folder, url):
     """Runs jobs of one kind until they have met `wanted` faults. Returns those, and how the jobs ended."""
-    draw, struck, endings = random.Random(f"{seed} {kind}"), Counter(), Counter()
+    draw, struck, endings = random.Random(f"{options.seed} {kind}"), Counter(), Counter()
     while struck.total() < wanted and not endings["lost"]:
         (own := folder / f"job-{endings.total()}").mkdir()
         with Proxy(url) as proxy, Fleet(own, f"s3://{BUCKET}/{kind}/{own.name}", recipe) as jobs:
-            faults, outcome = run_job(jobs, proxy, draw, wanted - struck.total())
+            faults, outcome = run_job(jobs, proxy, draw, wanted - struck.total(), options.restarts)
         if outcome["type"] != "job.succeeded":
             ending = "lost"
         elif all(identical(load_file(path), load_file(own / "output" / path.name)) for path in reference):
@@ -151,6 +152,7 @@ def main():
     parser.add_argument("faults", nargs="?", type=int, default=200)
     parser.add_argument("seed", nargs="?", type=int, default=0)
     parser.add_argument("--at-once", type=int, default=2 * os.cpu_count(), help="jobs; each waits much of its time")
+    parser.add_argument("--restarts", type=float, default=0.5, help="the share of faults that force one, which is slow")
     parser.add_argument("--kinds", nargs="+", choices=KINDS, default=list(KINDS))
     options, tasks, began = parser.parse_args(), [], time.monotonic()
     kinds = options.kinds
@@ -163,7 +165,7 @@ def main():
                 (folder := Path(temporary, "kinds", kind)).mkdir(parents=True)
                 recipe = apply_overrides(KINDS[kind](folder), SETTINGS) | SUPERVISION
                 reference = unbroken_files(recipe, folder)
-                tasks.append(pool.submit(soak, kind, recipe, reference, share, options.seed, folder, url))
+                tasks.append(pool.submit(soak, kind, recipe, reference, share, options, folder, url))
     struck, endings = (sum(counts, Counter()) for counts in zip(*(task.result() for task in tasks), strict=True))
     print(f"{struck.total()} faults {dict(struck)}; jobs of {len(shares)} kinds: {dict(endings)}")
     print(f"It took {time.monotonic() - began:.0f} s")
