@@ -19,7 +19,7 @@ from trainer.host.memory import memory_kills, usable_memory
 from trainer.models.registry import FAMILIES
 from trainer.planning.fit import GB, find_remedy, fit_into, host_bytes, least_bytes, usable_bytes
 from trainer.planning.footprint import Footprint
-from trainer.planning.layout import PINNED_SHARE, PROCESS_BYTES, budget
+from trainer.planning.layout import PINNED_SHARE, PROCESS_BYTES, Layout, budget
 from trainer.planning.shortage import Room, advice, memory_shortage
 from trainer.planning.subject import read_subject
 from trainer.preflight import plan as planning
@@ -162,3 +162,9 @@ def test_host_memory_follows_the_cgroup(tmp_path, files, monkeypatch):
         (path := (tmp_path / "sys/fs/cgroup" / name).resolve()).parent.mkdir(parents=True, exist_ok=True)
         path.write_text(text + "\n")
     assert (usable_memory(tmp_path), memory_kills(tmp_path)) == (1_000_000, 2)
+
+
+def test_the_rank_that_makes_a_lokr_whole_adds_no_activations(llama_8b):
+    low, whole = (llama_8b({"lora.method": "lokr", "lora.rank": rank}) for rank in (4, 4096))
+    layout = Layout(micro_batch_size=1, gradient_checkpointing=True)
+    assert whole.activations(layout) == low.activations(layout)

@@ -125,7 +125,8 @@ class Pass:
             if layer.path not in self.adapted:
                 continue
             rows = self._rows(layer)
-            total += rows * self.size * (self.lora.rank + 2 * layer.outputs * self.lora.dora)
+            if self.lora.method == "lora":  # LoKr and LoHa keep nothing of their rank's size
+                total += rows * self.size * (self.lora.rank + 2 * layer.outputs * self.lora.dora)
             if self.lora.dropout:  # its own copy, and the mask
                 total += rows * layer.inputs * (self.size + 1)
             elif has_two_streams or not _ends_attention(layer, block):  # else attention has kept it

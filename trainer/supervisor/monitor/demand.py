@@ -1,5 +1,6 @@
 """Reads what a job will ask of its host, from configurations and headers. No weight is downloaded."""
 
+import glob
 from collections import Counter
 from collections.abc import Mapping
 from pathlib import Path
@@ -35,7 +36,7 @@ def of_frozen_job(run: Invocation, models: Mapping[str, BaseModel]) -> Demand:
     wanted = [(layout, subject.family.hub_files(supplied)), *((part, COMPONENT_FILES) for part in supplied.values())]
     for place, patterns in wanted:
         if commit := place.get("commit"):
-            name = place["name"]
+            name, patterns = place["name"], [glob.escape(place["file"])] if "file" in place else patterns
             downloads[hub.snapshot_folder(name, commit)] += hub.bytes_to_download(name, commit, patterns)
     return Demand(subject, downloads)
 
