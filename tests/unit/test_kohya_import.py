@@ -165,7 +165,9 @@ def test_every_preset_converts_or_is_refused_for_its_method(shared_data):
             refused.append(re.search("iA3|relative_step", error.message)[0])
         else:
             assert "put the" not in json.dumps(raw)
-            assert len(unhonoured) <= 3, unhonoured
+            named = [line for line in unhonoured if "without the images" not in line]
+            assert len(named) <= (7 if "method" in raw["lora"] else 3), named  # LyCORIS has more options
+            assert not re.search(r"network_args: (algo|factor|conv_)", " ".join(named))
     assert Counter(refused) == {"iA3": 2, "relative_step": 1}
 
 
