@@ -1,5 +1,6 @@
 """`lora.save_precision`, what `lora.init_from` decides, and `model.assistant_adapter`."""
 
+import json
 import shutil
 
 import pytest
@@ -8,7 +9,7 @@ from safetensors.torch import load_file, save_file
 
 from tests.contract.test_use import SAMPLING, content
 from tests.faults.test_hub import settings
-from tests.support import models, stock
+from tests.support import stock
 from tests.support.hub import MODEL, MockHub
 from tests.support.jobs import command
 from tests.support.local import identical
@@ -16,6 +17,7 @@ from trainer import JobError, check_job
 from trainer.adapters.precision import for_delivery
 from trainer.files import sha256_file
 from trainer.objectives.base import Slot
+from trainer.recipe.documents import apply_overrides
 from trainer.recipe.load import parse_recipe
 from trainer.recipe.stored import from_stored, to_stored
 
@@ -41,7 +43,7 @@ def warnings_of(job):
 def test_every_file_and_snapshot_is_rounded(bench, job_on, precision, dtype):
     changes = BRIEF | {"lora.save_precision": precision, "checkpoint.snapshot_steps": 1, "lora.targets": ["to_q"]}
     training = bench.train(job_on("flux"), changes)
-    files = [*map(str, training.files), *training.of("snapshot")[0]["paths"]]
+    files = [*map(str, training.files), *training.of("snapshot")[0]["files"]]
     weights = [load_file(path) for path in files if path.endswith(".safetensors")]
     assert len(weights) == 4
     assert {value.dtype for tensors in weights for value in tensors.values() if value.dim()} == {dtype}
@@ -103,8 +105,10 @@ def test_check_warns_of_dora_and_of_distilled_models(text_job, job_on, tmp_path)
     for name, is_distilled in {"Z-Image-Turbo": True, "Z-Image-De-Turbo": False, "turbo/base": False}.items():
         model = {"name": str(shutil.copytree(base["model"]["name"], tmp_path / name))}
         assert ("distilled" in warnings_of(base | {"model": model})) == is_distilled
-    schnell = {"name": str(models.flux(tmp_path / "schnell", guidance_embeds=False))}
-    assert "distilled" in warnings_of(base | {"model": schnell})
+    schnell = shutil.copytree(job_on("flux")["model"]["name"], tmp_path / "schnell")
+    config = schnell / "transformer/config.json"
+    config.write_text(json.dumps(json.loads(config.read_text()) | {"guidance_embeds": False}))
+    assert "distilled" in warnings_of(base | {"model": {"name": str(schnell)}})
     assert "distilled" not in warnings_of(job_on("flux"))
 
 
@@ -166,3 +170,19 @@ def test_an_assistant_on_the_hub_is_pinned_and_needed_only_for_training(fleet, b
     shutil.rmtree(tmp_path / "cache")
     merged = command("merge", done["job_id"], tmp_path / "merged", "--store", store, environment=environment)
     assert merged.returncode == 0, merged.stderr
+
+
+def test_check_refuses_an_adapter_that_is_for_another_model(job_on, tmp_path):
+    to_q = "transformer_blocks.0.attn.to_q"
+    for name, stem, problem in (
+        ("flux", f"transformer.{to_q}", "has 5 inputs"),
+        ("flux", "lycoris_" + to_q.replace(".", "_"), "has 5 inputs"),
+        ("flux", "transformer.layers.0.attention.to_q", "has no layer"),
+        ("flux", f"unet.{to_q}", "has no layer"),
+        ("wan_experts_i2v", "diffusion_model.blocks.0.self_attn.q", "which of the model's two experts"),
+    ):
+        pair = {f"{stem}.lora_A.weight": torch.ones(4, 5), f"{stem}.lora_B.weight": torch.ones(5, 4)}
+        save_file(pair, path := tmp_path / "other.safetensors")
+        for key in ("lora.init_from", "model.assistant_adapter"):
+            with pytest.raises(JobError, match=f"{key} .*{problem}"):
+                check_job(parse_recipe(apply_overrides(job_on(name), {key: str(path)})))

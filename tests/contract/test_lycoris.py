@@ -7,13 +7,16 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
+from tests.contract.test_delivery import loss_of, started
+from tests.contract.test_merge import merged
 from tests.contract.test_use import SAMPLING, content, generated
 from tests.support import models, plants, stock
 from tests.support.local import identical
-from trainer import JobError
+from trainer import JobError, check_job
 from trainer.adapters.lycoris.layers import LycorisLayer
 from trainer.adapters.registry import choose_method
 from trainer.files import sha256_file
+from trainer.recipe.documents import apply_overrides
 from trainer.recipe.schema import Lora
 from trainer.worker.use.changes import read_effects
 
@@ -31,7 +34,7 @@ def inputs_for(layer):
     [
         ("sdxl", LOKR | {"lora.conv_rank": 3, "lora.conv_alpha": 1, "lora.text_encoder": True}),
         ("sd", LOHA | {"lora.conv_rank": 3, "lora.conv_alpha": 1}),
-        ("flux", LOKR | {"lora.factor": None}),
+        ("flux", LOKR | {"lora.factor": None, "lora.rank": 4}),
         ("qwen_image", LOHA),
     ],
 )
@@ -66,14 +69,16 @@ def test_the_lycoris_library_and_merge_give_each_layer_its_trained_effect(bench,
     assert changed > len(trained) / 2
 
 
-@pytest.mark.parametrize("file", [0, 1])
-def test_diffusers_loads_a_lokr_for_z_image(bench, job_on, file):
-    training = bench.train(job := job_on("z_image"), LOKR)
-    pipeline = stock.pipeline_of(job["model"]["name"])
-    pipeline.load_lora_weights(str(training.files[file]))
-    for path, layer in training.session.method.layers.items():
-        theirs, x = pipeline.transformer.get_submodule(path.partition(".")[2]), inputs_for(layer)
-        torch.testing.assert_close(theirs(x), layer(x), atol=1e-5, rtol=1e-4)
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["z_image", "flux2_klein"])
+def test_diffusers_loads_a_lokr_from_either_file(bench, job_on, name):
+    training = bench.train(job := job_on(name), LOKR)
+    for file in training.files[:2]:
+        pipeline = stock.pipeline_of(job["model"]["name"])
+        pipeline.load_lora_weights(str(file))
+        for path, layer in training.session.method.layers.items():
+            theirs, x = pipeline.transformer.get_submodule(path.partition(".")[2]), inputs_for(layer)
+            torch.testing.assert_close(theirs(x), layer(x), atol=1e-5, rtol=1e-4)
 
 
 @pytest.mark.parametrize("changes", [LOKR | {"lora.rank": 4}, LOHA])
@@ -100,10 +105,20 @@ def test_resuming_generating_and_starting_from_it_with_a_quantised_base_and_drop
 
     lora = {"method": changes["lora.method"], "init_from": str(training.files[1])}
     second = bench.load(job | {"lora": lora})
-    second.session.method.start_from(second._spec.init)
+    second.session.method.start_from(training.files[1])
     assert identical(second.session.method.adapter().peft_tensors(), training.tensors)
     with pytest.raises(JobError, match=r"lora\.method is lora"):
         bench.load(job, {"lora.init_from": lora["init_from"]})
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("name", "changes"), [("flux2_klein", LOHA), ("wan_experts", LOKR)])
+def test_a_file_in_fp16_starts_a_job_and_merges(bench, job_on, name, changes):
+    training = bench.train(job := job_on(name), changes | {"lora.save_precision": "fp16", "train.batch_size": 4})
+    second = started(bench, job, training.files[0], method=changes["lora.method"], save_precision="fp16")
+    assert second.session.method.settings.targets == "auto"
+    assert identical(second.session.method.adapter().peft_tensors(), training.tensors)
+    assert loss_of(bench.load(job, {"model.name": str(merged(training))})) == pytest.approx(loss_of(second), rel=1e-5)
 
 
 def test_a_killed_job_gives_the_unbroken_adapter(fleet, bench, text_job):
@@ -132,5 +147,9 @@ def test_what_peft_could_not_load_is_refused(bench, text_job, tmp_path):
     for key, value in {"lora.dora": True, "lora.rslora": True, "lora.new_tokens": ["a"], "lora.factor": 2}.items():
         with pytest.raises(JobError, match=key):
             bench.load(text_job, LOHA | {key: value})
-    with pytest.raises(JobError, match="Conv1D"):
-        bench.load(text_job, LOKR | {"model.name": str(models.language_model(tmp_path / "gpt2", "gpt2"))})
+    for problem, change in {
+        "Conv1D": {"model.name": str(models.language_model(tmp_path / "gpt2", "gpt2"))},
+        "fused experts": {"lora.targets": ["experts.down_proj"]},
+    }.items():
+        with pytest.raises(JobError, match=problem):
+            check_job(apply_overrides(text_job, LOKR | change))

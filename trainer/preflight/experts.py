@@ -3,7 +3,7 @@
 import math
 from typing import Any
 
-from trainer.adapters.peft_rules import refuse_dora_on_experts
+from trainer.adapters.peft_rules import check_method_on_experts
 from trainer.planning.footprint import Footprint
 
 
@@ -14,7 +14,7 @@ def describe_experts(footprint: Footprint) -> tuple[dict[str, Any], list[str]]:
         return {}, []
     trained = [path for path in stacks if path in footprint.adapted]
     if trained:
-        refuse_dora_on_experts(subject.recipe.lora)
+        check_method_on_experts(subject.recipe.lora)
     weights = sum(map(math.prod, stacks.values()))
     share = weights / sum(math.prod(header.shape) for header in subject.main.tensors.values())
     about = {

@@ -30,6 +30,7 @@ class StoredLayer(NamedTuple):
     stem: str
     rank: int | None  # a LoKr of two whole matrices has none, and the pairs of fused experts are stored as one
     is_wide: bool  # a convolution of more than 1x1
+    inputs: int | None  # of the layer that it is for, where one tensor tells
 
 
 @dataclass(frozen=True)
@@ -52,8 +53,12 @@ class Contents:
         is_fused = all(re.search(r"(qkv|linear1)$", layer.stem) for layer in self.layers)
         if stated.isdecimal() and int(stated) and (is_fused or not ranks):
             return int(stated)
-        whole = [max(shape[:2]) for key, shape in self.shapes.items() if key.endswith(".lokr_w2")]
-        return min(ranks) if ranks else math.ceil(max(whole, default=0) / 2) or None
+        return min(ranks) if ranks else self.whole_rank(wide=False) or None
+
+    def whole_rank(self, wide: bool) -> int:
+        """The least at which all those layers of a LoKr are two whole matrices that are so here, or 0."""
+        seconds = (self.shapes.get(f"{layer.stem}.lokr_w2") for layer in self.layers if layer.is_wide == wide)
+        return math.ceil(max((max(shape[:2]) for shape in seconds if shape), default=0) / 2)
 
     def scale(self, wide: bool) -> float:
         """Alpha over rank, of the first such layer."""
@@ -88,7 +93,8 @@ def is_of_experts(stem: str) -> bool:
 
 def _layer(method: str, key: str, stem: str, shape: list[int]) -> StoredLayer:
     is_wide = math.prod(shape[2:]) > 1 or (method != "lora" and bool(_WIDE.search(stem)))
-    return StoredLayer(stem, None if key.endswith(".lokr_w2") or is_of_experts(stem) else shape[0], is_wide)
+    rank = None if key.endswith(".lokr_w2") or is_of_experts(stem) else shape[0]
+    return StoredLayer(stem, rank, is_wide, shape[1] if method == "lora" and len(shape) > 1 else None)
 
 
 def _number(path: Path, key: str) -> float:

@@ -12,7 +12,9 @@ _LOADING = {
     "peft": "model = peft.PeftModel.from_pretrained(base_model, THIS_FOLDER)",
     "diffusers": 'pipeline.load_lora_weights(THIS_FOLDER, weight_name="pytorch_lora_weights.safetensors")',
 }
-_FOR_LYCORIS = "Put the .kohya.safetensors file into ComfyUI's models/loras. diffusers loads few files of this kind."
+_FOR_LYCORIS = """\
+For a model that ComfyUI runs, put the .kohya.safetensors files into its models/loras.
+diffusers loads few adapters of this kind, but it loads the model that `train-lora merge` writes."""
 _TITLES = {"lora": "LoRA", "lokr": "LoKr", "loha": "LoHa"}
 
 

@@ -18,7 +18,7 @@ from trainer.adapters.lora.spec import plain_alpha
 from trainer.adapters.lora.stacks import AdaptedStack
 from trainer.adapters.method import Adaptable, AdapterMethod, peft_targets, refuse_unused
 from trainer.adapters.new_tokens import PEFT_ENDING, TokenRows, TrainedTokens, add_token_rows
-from trainer.adapters.peft_rules import HEAD_WITH_TOKENS, refuse_dora_on_experts
+from trainer.adapters.peft_rules import HEAD_WITH_TOKENS, check_method_on_experts
 from trainer.adapters.precision import for_delivery
 from trainer.adapters.targets import shortest_endings
 from trainer.adapters.wrapper import is_transposed, switched_off
@@ -59,7 +59,7 @@ class LoraMethod(AdapterMethod):
             base, alpha = model.get_submodule(inner), plain_alpha(alpha, rank, settings)
             layer: AdaptedLayer | AdaptedStack
             if isinstance(base, ExpertStack):
-                refuse_dora_on_experts(settings)
+                check_method_on_experts(settings)
                 layer, inputs = AdaptedStack(base, rank, alpha, dropout), base.shape[2]
             else:
                 layer = AdaptedLayer(base, rank, alpha, settings.dora, dropout)

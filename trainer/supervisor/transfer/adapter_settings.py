@@ -13,10 +13,11 @@ from trainer.files import ASSISTANT
 from trainer.models.spec import FamilySpec
 from trainer.recipe.paths import value_at
 from trainer.recipe.schema import Lora, Recipe
-from trainer.sources.adapter_headers import Contents, is_of_experts
+from trainer.sources.adapter_headers import Contents, is_of_experts, read_contents
 from trainer.sources.base_models import BaseModel
 from trainer.sources.hub import split_file
 from trainer.sources.starting_adapters import staged_contents, starting_rank
+from trainer.supervisor.transfer.adapter_fit import misfit, spelling, stored_layers
 
 _OF_TEXT_ENCODERS = ("text_encoder", "lora_te")
 
@@ -25,7 +26,7 @@ def check_adapters(recipe: Recipe, family: FamilySpec, layout: BaseModel, models
     """Returns warnings. `models` are by their settings."""
     warnings, name, lora = [], models["model.name"].name, recipe.lora
     if assistant := models.get(f"model.{ASSISTANT}"):
-        _check_assistant(assistant)
+        _check_assistant(assistant, recipe, family, layout)
     elif family.is_distilled(layout, name):
         warnings.append(
             f"{name} is distilled to a few steps, and training undoes that, so its pictures will blur. "
@@ -44,6 +45,8 @@ def check_adapters(recipe: Recipe, family: FamilySpec, layout: BaseModel, models
 def settings_from_file(folder: Path, recipe: Recipe, family: FamilySpec, layout: BaseModel) -> dict[str, Any]:
     """Those that the recipe leaves open. A file that fits the recipe as it stands decides nothing."""
     file, lora = staged_contents(folder), recipe.lora
+    if problem := misfit(file, recipe, family, layout):
+        raise JobError("recipe_invalid", f"lora.init_from {problem}")
     rank = starting_rank(file, lora)
     found: dict[str, Any] = {"lora.rank": rank} if rank != lora.rank else {}
     if lora.leaves_to_file("text_encoder") and any(it.stem.startswith(_OF_TEXT_ENCODERS) for it in file.layers):
@@ -53,7 +56,8 @@ def settings_from_file(folder: Path, recipe: Recipe, family: FamilySpec, layout:
     if lora.targets == "auto":
         has_wide = any(layer.is_wide for layer in file.layers) and "lora.conv_rank" in family.settings
         if has_wide and not lora.conv_rank:
-            found["lora.conv_rank"] = conv_rank = min(file.ranks(wide=True), default=rank)
+            whole = max(rank, file.whole_rank(wide=True))
+            found["lora.conv_rank"] = conv_rank = min(file.ranks(wide=True), default=whole)
             found |= {"lora.conv_alpha": _alpha(file.scale(wide=True), conv_rank, lora)}
         found |= _targets(file, recipe, family, layout, has_wide or bool(lora.conv_rank), must_differ=not found)
     if found:
@@ -61,12 +65,16 @@ def settings_from_file(folder: Path, recipe: Recipe, family: FamilySpec, layout:
     return {key: value for key, value in found.items() if not (key.endswith("alpha") and value_at(recipe, key))}
 
 
-def _check_assistant(model: BaseModel) -> None:
+def _check_assistant(model: BaseModel, recipe: Recipe, family: FamilySpec, layout: BaseModel) -> None:
     if not (model.file or split_file(model.name)):
         advice = "On the hub, that is owner/repo/file.safetensors."
         raise JobError("model_invalid", f"model.assistant_adapter must be one .safetensors file. {advice}")
-    if model.file and not any(re.search(r"lora_A\.|[._]down\.weight", key) for key in model.shapes(ASSISTANT)):
+    if not model.file:  # it is on the hub, and the worker judges it
+        return
+    if (file := read_contents(model.file, {})).method != "lora":
         raise JobError("model_invalid", f"model.assistant_adapter ({model.name}) holds no LoRA")
+    if problem := misfit(file, recipe, family, layout):
+        raise JobError("model_invalid", f"model.assistant_adapter {problem}")
 
 
 def _alpha(scale: float, rank: int, lora: Lora) -> float:
@@ -97,14 +105,9 @@ def _targets(
     own = [match[1] for name in stems if (match := re.fullmatch(rf"(?:base_model\.model|{main}(?:_2)?)\.(.+)", name))]
     if must_differ and not experts and all(family.is_default_target(f"{main}.{path}", convolutions) for path in own):
         return {}
-    try:
-        layers = [key.removesuffix(".weight") for key, shape in layout.shapes(stem).items() if len(shape) > 1]
-    except OSError:  # a single file's configuration has no weights
-        layers = []
+    layers = list(stored_layers(layout, stem))
     spelt = {path.replace(".", "_"): path for path in layers}
-    paths = own or [
-        spelt.get(re.sub(r"^(lora_unet|lycoris|diffusion_model)_", "", name.replace(".", "_")), "") for name in stems
-    ]
+    paths = own or [spelt.get(spelling(name), "") for name in stems]
     usual = {path for path in layers if family.is_default_target(f"{main}.{path}", convolutions)}
     if not all(paths) or not (paths or experts) or (set(paths) == usual and not experts):
         return {}  # only the worker knows the names of a model's original code
