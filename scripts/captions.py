@@ -1,7 +1,7 @@
 """Shows `data.autocaption` on SmolVLM's real weights: python -m scripts.captions
 
 It draws shapes without captions, and trains a tiny image model on them. The job is killed, and resumed with empty
-scratch space, no pictures and no way to SmolVLM. It takes about a minute on a CPU.
+scratch space, no pictures and no way to SmolVLM. It takes a few minutes on a CPU.
 """
 
 import itertools
