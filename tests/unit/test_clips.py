@@ -112,6 +112,22 @@ def test_a_clip_that_names_no_matrix_is_judged_by_its_size(folder, width, matrix
     assert abs(frames_of(path) - ORANGE[0, 0]).max() <= 3
 
 
+def test_what_is_transparent_is_white(folder):
+    with av.open(str(folder / "a.mov"), "w") as file:
+        stream = file.add_stream("qtrle", 16, width=32, height=32, pix_fmt="argb")
+        for _ in range(5):
+            file.mux(stream.encode(av.VideoFrame.from_ndarray(numpy.zeros((32, 32, 4), numpy.uint8), "rgba")))
+    assert (frames_of(folder / "a.mov") == 255).all()
+
+
+def test_an_interlaced_or_slow_clip_is_named(folder):
+    encode_clip(folder / "fields.mp4", numbered(9), prepare=lambda stream: stream.options.update(flags="+ildct"))
+    write_clip(folder / "slow.mp4", 4, fps=8)
+    warnings = "\n".join(stage(folder)[0].findings.warnings)
+    assert "deinterlace them (1): fields.mp4" in warnings
+    assert "repeat some (1): slow.mp4" in warnings
+
+
 def test_clips_and_stills_are_captioned_and_bucketed_alike_in_a_folder_or_an_archive(folder, tmp_path):
     write_photos(folder / "3_thing", [(32, 32)])
     write_clip(folder / "3_thing/short.mp4", 8)

@@ -40,12 +40,12 @@ def load_frames(content: Mapping[str, Any], dataset: Dataset, data: Data) -> "ND
     count, width, height = extent_of(content, dataset, data)
     path, frames = dataset.media(content["image"]), numpy.empty((count, height, width, 3), numpy.uint8)
     if "clip" not in content:
-        frames[0] = decoding.fit(decoding.load_upright(path), (width, height))
+        frames[0] = numpy.asarray(decoding.fit(decoding.load_upright(path), (width, height)))
         return frames
     screen = None
     for number, (frame, stream) in enumerate(shown_frames(path, content["clip"]["fps"], count)):
         screen = screen or Screen(frame, stream, (width, height))
-        frames[number] = screen.show(frame)
+        frames[number] = numpy.asarray(screen.show(frame))
     return frames
 
 

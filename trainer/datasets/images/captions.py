@@ -105,7 +105,7 @@ class Captions:
         if len({offer.text for offer in offers}) > 1:
             self._noted[_DIFFERING].append(f"{image} (in {' and '.join(offer.file for offer in offers)})")
         if offers:
-            _, caption, origin = offers[0]
+            origin, caption = offers[0].origin, offers[0].text or ""
         elif self._source.subset.caption:
             origin, caption = "recipe", tidy(self._source.subset.caption)
         elif any("\ud800" <= character <= "\udfff" for character in folder.caption):
