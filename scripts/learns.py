@@ -1,7 +1,7 @@
 """Shows that a text-to-image model learns what a word means: python -m scripts.learns [LESSON]... [--sheet FILE.png]
 
-It pre-trains a small model on captioned shapes in three colours, teaches it the word "sks" with `train-lora`, and counts
-the stock pipeline's images that show what their prompt asks for, with and without the adapter.
+It pre-trains a small model on captioned shapes in three colours, teaches it the word "sks" with `train-lora`, and
+counts the stock pipeline's images that show what their prompt asks for, with and without the adapter.
 
     sd, flux    "sks" is yellow, which the model has never drawn
     shape       "sks" is a cross, on Flux. Its three old shapes must stay what they were.
