@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Hashable
 from dataclasses import replace
+from typing import Any
 
 from trainer.clock import SYSTEM, Clock
 from trainer.contracts.host_report import Report
@@ -28,8 +29,9 @@ class RecentBenchmark:
             if asked == asked_then and self._clock.now() - when < VALID_SECONDS:
                 glance = benchmark(True)
                 if _confirms(glance, earlier):
-                    rates = {name: getattr(earlier, name) for name in ("copy_gb_per_second", "disk_mb_per_second")}
-                    return replace(glance, **rates | earlier.speeds)
+                    names = ("copy_gb_per_second", "disk_mb_per_second")
+                    rates: dict[str, Any] = {name: getattr(earlier, name) for name in names}
+                    return replace(glance, **{**rates, **earlier.speeds})
         self.forget()
         report = benchmark(False)
         self._last = asked, self._clock.now(), report

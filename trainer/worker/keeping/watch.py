@@ -28,7 +28,7 @@ class _Origin(NamedTuple):
     model: str
     path: str
     offset: int
-    count: int
+    size: int
     stride: tuple[int, ...] | None  # None if it is contiguous
 
 
@@ -96,7 +96,7 @@ class WeightWatch(TorchFunctionMode):
 
     def _origin_of(self, tensor: Tensor) -> _Origin | None:
         for origin in self._origins_of(tensor):
-            is_whole = (origin.offset, origin.count) == (tensor.storage_offset(), tensor.numel())
+            is_whole = (origin.offset, origin.size) == (tensor.storage_offset(), tensor.numel())
             if is_whole and (origin.model in self._outlines or origin.stride == _stride(tensor)):
                 return origin
         return None
