@@ -12,7 +12,7 @@ from transformers import AutoTokenizer, BatchFeature, Qwen2VLImageProcessorPil
 
 from tests.contract.test_image_families import assert_same
 from tests.support import stock
-from tests.support.tiny.editing import IMAGE_ID, TINY, kontext
+from tests.support.tiny.editing import TINY, kontext
 from trainer import check_job
 from trainer.errors import JobError
 from trainer.models.image.family import side_of
@@ -45,9 +45,9 @@ class Processor:
         return BatchFeature({**pixels, **self.tokenizer([text.replace("<|held|>", "<|image_pad|>")], **options)})
 
 
-def with_token_types(_, arguments, options):
+def with_token_types(encoder, arguments, options):
     """diffusers leaves them out, and transformers then gives an image's tokens the positions of text."""
-    return arguments, options | {"mm_token_type_ids": (options["input_ids"] == IMAGE_ID).int()}
+    return arguments, options | {"mm_token_type_ids": (options["input_ids"] == encoder.config.image_token_id).int()}
 
 
 @pytest.fixture

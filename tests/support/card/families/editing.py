@@ -8,6 +8,7 @@ import diffusers
 from tests.support.card.models import MODELS as PLAIN
 from tests.support.card.models import Model, qwen_vl_7b
 from tests.support.tiny import editing as tiny
+from trainer.datasets.images.controls import listed
 
 
 def text_encoder():
@@ -17,7 +18,10 @@ def text_encoder():
 
 
 def controls(folder, recipe):
-    return {"data.control": tiny.write_controls(Path(recipe["data"]["source"]), folder / "before")}
+    """As many as the recipe lists."""
+    data = recipe["data"]
+    count = len(listed(data.get("control"))) or 1
+    return {"data.control": [tiny.write_controls(Path(data["source"]), folder / f"before-{n}") for n in range(count)]}
 
 
 def qwen(hub_name, write_tiny, **settings):
