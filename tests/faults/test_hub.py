@@ -113,6 +113,17 @@ def bake(hub, cache):
     subprocess.run(line, env=os.environ | settings(hub.url, cache), check=True, capture_output=True)
 
 
+@pytest.mark.parametrize("name", ["sd", "ddpm"])
+def test_baking_takes_the_weights_of_the_model_s_own_family_and_no_others(name, image_model, tmp_path):
+    folder = shutil.copytree(image_model(name), tmp_path / "model")
+    needed = {str(path.relative_to(folder)) for path in folder.rglob("*.safetensors")}
+    if name == "sd":  # SDXL's repository has such a spare, which pixel diffusion's patterns would match
+        shutil.copytree(folder / "vae", folder / "vae_1_0")
+    with MockHub(folder) as hub:
+        bake(hub, tmp_path / "cache")
+    assert {file for file in hub.fetched if file.endswith(".safetensors")} == needed
+
+
 def test_a_baked_image_model_with_only_fp16_files_trains_without_the_hub(fleet, image_job, sd, tmp_path):
     with MockHub(renamed(sd, tmp_path / "half", ".fp16.safetensors")) as hub:
         bake(hub, tmp_path / "cache")
