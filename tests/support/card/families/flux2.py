@@ -1,5 +1,6 @@
 """FLUX.2 dev and klein."""
 
+import shutil
 from functools import partial
 
 import diffusers
@@ -21,11 +22,12 @@ def qwen3_8b():
 
 
 def references(folder, recipe):
-    """In a recipe that has any, each photo is its own."""
+    """In a recipe that has any, each is a copy of its photo."""
     photos, control = recipe["data"]["source"], recipe["data"].get("control")
     if not control:
         return {}
-    return {"data.control": [photos] * len(control) if isinstance(control, list) else photos, "samples.control": None}
+    copies = shutil.copytree(photos, folder / "references", ignore=shutil.ignore_patterns("*.txt"), dirs_exist_ok=True)
+    return {"data.control": [str(copies)] * (len(control) if isinstance(control, list) else 1), "samples.control": None}
 
 
 def flux2(name, write_tiny, encoder, **sizes):
