@@ -1,4 +1,4 @@
-# A subject LoRA for FLUX.2 dev, on a card of 12 GiB or more and a host with 40 GB of memory:
+# A subject LoRA for FLUX.2 dev, on a card of 24 GiB with 31 GB of host memory, or just on one of 12 GiB with 48 GB:
 #   train-lora recipes/flux2-dev.yaml --set data.source=my-photos
 model:
   name: black-forest-labs/FLUX.2-dev    # gated: set HF_TOKEN. The download is 113 GB.
