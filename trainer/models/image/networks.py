@@ -24,7 +24,11 @@ _SMALL_SIDE = 64
 class Networks(Family):
     """A denoiser, with the VAE and the text encoders that are loaded only while they are needed."""
 
-    libraries = ("diffusers.models.autoencoders", "diffusers.schedulers.scheduling_ddim", "transformers.modeling_utils")
+    libraries: ClassVar[tuple[str, ...]] = (
+        "diffusers.models.autoencoders",
+        "diffusers.schedulers.scheduling_ddim",
+        "transformers.modeling_utils",
+    )
 
     spec: ClassVar[ImageSpec]
     denoiser: Any
