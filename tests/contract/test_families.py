@@ -1,5 +1,8 @@
 """What every family must do, on the real model classes at small size."""
 
+import copy
+import shutil
+
 import pytest
 import torch
 
@@ -8,6 +11,14 @@ from tests.support.local import identical
 
 def losses(training):
     return [step["loss"] for step in training.of("step")]
+
+
+def validated_on_itself(data, folder):
+    """Held-out images may not share the files of the training images' controls, so they get copies."""
+    controls = data.get("control") or []
+    sources = controls if isinstance(controls, list) else [controls]
+    copies = [str(shutil.copytree(source, folder / f"held-out-{n}")) for n, source in enumerate(sources)]
+    return {"validation": data["source"]} | ({"validation_control": copies} if copies else {})
 
 
 def test_a_resume_from_any_step_ends_bit_identical(bench, family_job):
@@ -20,12 +31,13 @@ def test_a_resume_from_any_step_ends_bit_identical(bench, family_job):
         assert identical(resumed.tensors, unbroken.tensors)
 
 
-def test_saving_validating_and_sampling_change_nothing(bench, family_job):
-    family_job["data"]["validation"] = family_job["data"]["source"]
+def test_saving_validating_and_sampling_change_nothing(bench, family_job, tmp_path):
+    unvalidated = copy.deepcopy(family_job)
+    family_job["data"] |= validated_on_itself(family_job["data"], tmp_path)
     samples = {"prompts": ["a dog"], "every_steps": 5, "max_new_tokens": 3, "inference_steps": 2}
     samples |= family_job.get("samples", {})
     watched = bench.train(family_job, {"train.validation_steps": 4, "samples": samples})
-    unwatched = bench.train(family_job, {"checkpoint.every_steps": None, "data.validation": None})
+    unwatched = bench.train(unvalidated, {"checkpoint.every_steps": None})
     assert [message["step"] for message in watched.of("sample")] == [0, 5, 10, 12]
     assert [message["step"] for message in watched.of("validation")] == [0, 4, 8, 12]
     assert watched.of("validation")[-1]["loss"] < watched.of("validation")[0]["loss"]
@@ -57,8 +69,8 @@ def test_the_adapter_stays_fp32_on_a_half_precision_base(bench, family_job):
     assert identical(resumed.tensors, unbroken.tensors)
 
 
-def test_a_job_starts_from_any_exported_file_whatever_its_alpha(bench, family_job):
-    family_job["data"]["validation"] = family_job["data"]["source"]
+def test_a_job_starts_from_any_exported_file_whatever_its_alpha(bench, family_job, tmp_path):
+    family_job["data"] |= validated_on_itself(family_job["data"], tmp_path)
     first = bench.train(family_job, {"train.steps": 4})
     adapters = [path for path in first.files if path.suffix == ".safetensors"]
     adapters = [path for path in adapters if "_noise.kohya" not in path.name]  # one expert's file is refused
