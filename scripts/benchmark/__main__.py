@@ -4,6 +4,7 @@ Every trainer gets the same data, rank, layers, precision and batch, and they ta
 """
 
 import argparse
+import gc
 import itertools
 import json
 import os
@@ -148,6 +149,7 @@ class Benchmark:
         """As `serve` and `worker` run jobs: the last job's worker keeps the base, and a spare has done its imports."""
         recipe, launcher = self.text_recipe(400, distinct=1), Launcher(keep_spare=True)  # equal first steps
         launcher.warm()
+        gc.freeze()  # a real supervisor has not imported torch, so its collections do not walk torch's objects
         lives = []
         for _ in range(self.options.rounds):
             before = [f"store={self.store()}", "train.epochs=null", "train.steps=1", "train.seed=1"]
@@ -155,7 +157,7 @@ class Benchmark:
             time.sleep(15)  # the new spare does its imports
             lives.append(self._killed_once(recipe, launcher))
         launcher.close()
-        cold = [self.text_peer("trainer", self.text_recipe(4, distinct=1)) for _ in range(self.options.rounds)]
+        cold = [self.text_peer("trainer", recipe, kill_after=20) for _ in range(self.options.rounds)]
         for title, name in (("Warm worker: seconds to the first step", "started"), ("  and to its end", "progress")):
             ours = {kind: [life[at, name] for life in lives] for at, kind in ((1, "next job"), (2, "restart"))}
             show(title, {"trainer, cold": [run.times(name)[0] for run in cold], **ours})
