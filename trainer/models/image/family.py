@@ -20,6 +20,7 @@ from trainer.adapters.formats.card import write_card
 from trainer.adapters.formats.diffusers import write_diffusers
 from trainer.adapters.formats.kohya import Base, plain_name, write_kohya
 from trainer.contracts.editions import FIRST_EDITION
+from trainer.datasets.clips.video import Video
 from trainer.datasets.findings import Sample
 from trainer.datasets.frozen import Dataset
 from trainer.datasets.images import decoding
@@ -139,7 +140,7 @@ class ImageFamily(Networks):
         row = slot.tensors | as_given(slot.tensors, "mirrored.") if side_of(slot) else slot.tensors
         return row if caption else row | self._texts.get("", {})
 
-    def generate(self, prompt: str, seed: int, settings: Samples, tick: Callable[[], None]) -> Image.Image:
+    def generate(self, prompt: str, seed: int, settings: Samples, tick: Callable[[], None]) -> Image.Image | Video:
         size = self.sample_size(settings)
         scale = self.guidance if settings.guidance is None else settings.guidance
         texts = [self.with_trigger(prompt), self.with_trigger(settings.negative_prompt)]
@@ -168,7 +169,7 @@ class ImageFamily(Networks):
         """The `given.` tensors of a prompt, or of the negative one, which `prepare` has made."""
         return self._texts.get(text, {})
 
-    def as_sample(self, pixels: Tensor) -> Image.Image:
+    def as_sample(self, pixels: Tensor) -> Image.Image | Video:
         return as_picture(pixels)
 
     def guided(self, latent: Tensor, time: Tensor, given: Columns, scale: float) -> Tensor:

@@ -2,14 +2,15 @@
 
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any
 
 import torch
+from PIL.Image import Image
 from torch import Tensor
 
 from trainer.adapters.adapter import Adapter, Provenance
 from trainer.adapters.formats.card import write_card
 from trainer.adapters.formats.kohya import Base
+from trainer.datasets.clips.video import Video
 from trainer.datasets.images.buckets import Size
 from trainer.datasets.order import derive_seed
 from trainer.errors import JobError
@@ -61,7 +62,7 @@ class PixelDiffusion(ImageFamily):
             )
         return self.denoiser(noisy, time).sample
 
-    def generate(self, prompt: str, seed: int, settings: Samples, tick: Callable[[], None]) -> Any:
+    def generate(self, prompt: str, seed: int, settings: Samples, tick: Callable[[], None]) -> Image | Video:
         """A prompt only names a picture: its words choose the noise."""
         return super().generate(prompt, derive_seed(seed, prompt), settings, tick)
 
