@@ -184,5 +184,6 @@ def test_check_refuses_an_adapter_that_is_for_another_model(job_on, tmp_path):
         pair = {f"{stem}.lora_A.weight": torch.ones(4, 5), f"{stem}.lora_B.weight": torch.ones(5, 4)}
         save_file(pair, path := tmp_path / "other.safetensors")
         for key in ("lora.init_from", "model.assistant_adapter"):
-            with pytest.raises(JobError, match=f"{key} .*{problem}"):
+            takes_none = (name, key) == ("wan_experts_i2v", "model.assistant_adapter")
+            with pytest.raises(JobError, match=f"do not apply.*\n  {key}" if takes_none else f"{key} .*{problem}"):
                 check_job(parse_recipe(apply_overrides(job_on(name), {key: str(path)})))

@@ -83,7 +83,7 @@ def test_the_first_edition_reads_as_the_first_release_did(name, tmp_path):
 def begin_under_first_edition(recipe, folder):
     store = open_store(None)
     identity = JobIdentity(parse_recipe(recipe), store, folder)
-    job = Job(store, recipe.get("job_id") or identity._derive_id(ignore, FIRST_EDITION))
+    job = Job(store, recipe.get("job_id") or identity._naming._derive_id(ignore, FIRST_EDITION))
     staged = identity.inputs.read_data(ignore, FIRST_EDITION)
     identity.inputs.read_data = lambda *_: staged
     frozen = replace(identity.inputs.describe(ignore), edition=FIRST_EDITION, samples=staged.samples)

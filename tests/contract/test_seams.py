@@ -54,8 +54,8 @@ def test_a_spec_names_real_settings_and_its_own_components(name):
     spec = FAMILIES[name]
     assert spec.settings <= set(setting_keys())
     assert type(pkgutil.resolve_name(spec.implementation).spec) is type(spec)
-    parts = {key.removeprefix("model.") for key in spec.settings if key in MODEL_KEYS} - {"config"}
-    assert parts == set(list(getattr(spec, "components", []))[1:])
+    replaceable = set(MODEL_KEYS) - {"model.config", "model.assistant_adapter"}
+    assert spec.settings & replaceable == {f"model.{part}" for part in getattr(spec, "components", [])} & replaceable
 
 
 @pytest.mark.parametrize("name", ["sd", "qwen_image", "z_image"])

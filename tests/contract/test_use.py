@@ -16,6 +16,7 @@ from tests.support.vision_models import vision_model
 from trainer import JobError, generate_job, merge_job, run_job
 from trainer.contracts.use import Generate
 from trainer.datasets.order import derive_seed
+from trainer.files import ignore
 from trainer.supervisor.use import program
 from trainer.supervisor.use.destination import UNFINISHED, model_folder
 from trainer.worker.runtime.link import Link
@@ -133,5 +134,12 @@ def test_a_program_that_neither_speaks_nor_works_is_given_up(monkeypatch):
     monkeypatch.setattr(program, "IDLE_SECONDS", 0.01)
     was_busy = [False, True, True]
     with pytest.raises(JobError, match="done nothing"):
-        program._next_reply(SimpleNamespace(was_busy=was_busy.pop), program.queue.SimpleQueue())
+        program._next_reply(SimpleNamespace(was_busy=was_busy.pop), program.queue.SimpleQueue(), ignore, False)
     assert not was_busy
+
+
+def test_an_unattended_program_that_works_without_a_word_is_given_up(monkeypatch):
+    monkeypatch.setattr(program, "IDLE_SECONDS", 0.01)
+    monkeypatch.setattr(program, "SILENT_SECONDS", 0.05)
+    with pytest.raises(JobError, match="said nothing"):
+        program._next_reply(SimpleNamespace(was_busy=lambda: True), program.queue.SimpleQueue(), ignore, True)

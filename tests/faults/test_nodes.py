@@ -18,8 +18,8 @@ def gang(fleet, text_job):
     return fleet(text_job)
 
 
-def pair(gang, changes=(), pace=0.2, second=()):
-    plant = plants.pace(pace)
+def pair(gang, changes=(), second=(), plant=None):
+    plant = plant or plants.pace(0.2)
     owner = gang.start(changes, worker="a", plant=plant)
     owner.until("heartbeat", lambda data: data["phase"] == "gang")
     return owner, gang.start(changes, worker="b", **{"plant": plant} | dict(second))
@@ -41,9 +41,10 @@ def test_only_the_machine_at_the_rendezvous_may_own_the_job(gang):
 def test_nodes_die_and_hang_and_the_adapter_is_that_of_two_ranks(gang, fleet, text_job, tmp_path):
     with Receiver() as receiver:
         settings = {"heartbeat.stall_seconds": 4, "webhook.url": receiver.url, "train.steps": 16}
-        a, b = pair(gang, settings, pace=0.6)
+        a, b = pair(gang, settings, plant=plants.pace_until(tmp_path / "refused", 1.5))
         a.until("checkpoint", lambda data: data["step"] >= 2)
         assert last(gang.run(settings, worker="one too many", expect=77))["error"]["code"] == "busy"
+        (tmp_path / "refused").touch()
         assert gang.job.control().number == 1
         assert a.finish() == b.finish() == 0
         assert last(a) == last(b)

@@ -115,6 +115,11 @@ def pace(seconds, then=None):
     return before(TIMED_PART_OF_STEP, partial(_sleep_by_step, {0: seconds, **(then or {})}))
 
 
+def pace_until(marker, seconds):
+    """Makes each step longer by `seconds` until the file `marker` exists."""
+    return before(TIMED_PART_OF_STEP, partial(_sleep_unless_marked, marker, seconds))
+
+
 def measures(from_step=0, **figures):
     """Replaces figures of the benchmark. Where two such plants apply, the later one wins."""
     return around(BENCHMARK, partial(_replace_figures, from_step, figures))
@@ -342,6 +347,11 @@ def _load_text_encoders_slowly(seconds, original, kind, name, *arguments, **opti
 
 def _sleep_by_step(seconds_from_step):
     time.sleep(seconds_from_step[max(step for step in seconds_from_step if step <= _step)])
+
+
+def _sleep_unless_marked(marker, seconds):
+    if not marker.exists():
+        time.sleep(seconds)
 
 
 def _during_steps(first, last, action):
