@@ -4,6 +4,8 @@ import importlib.machinery
 import os
 import sys
 
+from tests.support.card import installed
+
 VARIABLE = "STAND_IN_CARD_GIB"
 
 
@@ -29,7 +31,7 @@ class _AroundTorch:
             execute(module)
             from tests.support.card.device import Card
 
-            Card(float(os.environ[VARIABLE]), is_hollow=False)
+            installed.append(Card(float(os.environ[VARIABLE]), is_hollow=False))
 
         spec.loader.exec_module = execute_with_card
         return spec
