@@ -1,7 +1,5 @@
 """A base that stays on the card from job to job."""
 
-import gc
-
 import pytest
 import torch
 
@@ -47,8 +45,9 @@ def test_encoders_find_the_card_as_empty_as_on_a_cold_worker(warm, job_on, monke
     def note_the_first(shelf, name, work):
         return read(shelf, name, lambda: in_use.append(torch.cuda.memory_allocated()) or work())
 
+    warm.run(job, changes, cold, is_last=True)  # its tidying frees what earlier jobs of this process left on the card
+    warm.kept.drop()
     monkeypatch.setattr(KeepingShelf, "_read", note_the_first)
-    gc.collect()
     assert not warm.run(job, changes, cold, is_last=True) and warm.kept.card_bytes
     on_a_cold_worker = in_use[0]
     in_use.clear()

@@ -28,7 +28,7 @@ class Card:
         if is_hollow:
             _libraries.append(hollow.leave_large_host_tensors_unwritten())
         vars(torch.cuda).update(_FIXED_ANSWERS | _STREAMS | self._memory_functions())
-        torch.accelerator.synchronize = streams.synchronize
+        torch.accelerator.synchronize = lambda *_: streams.synchronize()  # dynamo refuses one function under two names
         torch.Tensor.record_stream = streams.record_stream
         torch.UntypedStorage.resize_ = _resize_storage
         torch.autograd.set_multithreading_enabled(False)
