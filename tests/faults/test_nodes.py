@@ -40,7 +40,7 @@ def test_only_the_machine_at_the_rendezvous_may_own_the_job(gang):
 
 def test_nodes_die_and_hang_and_the_adapter_is_that_of_two_ranks(gang, fleet, text_job, tmp_path):
     with Receiver() as receiver:
-        settings = {"heartbeat.stall_seconds": 4, "webhook.url": receiver.url, "train.steps": 16}
+        settings = {"heartbeat.stall_seconds": 4, "webhook.url": receiver.url, "train.steps": 24}
         a, b = pair(gang, settings, plant=plants.pace_until(tmp_path / "refused", 1.5))
         a.until("checkpoint", lambda data: data["step"] >= 2)
         assert last(gang.run(settings, worker="one too many", expect=77))["error"]["code"] == "busy"
@@ -51,7 +51,7 @@ def test_nodes_die_and_hang_and_the_adapter_is_that_of_two_ranks(gang, fleet, te
         assert [event["type"] for event in receiver.events].count("job.succeeded") == 1
 
     broken = fleet(text_job, gang.store + "-broken")
-    a, b = pair(broken, settings := {"heartbeat.stall_seconds": 4, "train.steps": 16})
+    a, b = pair(broken, settings := {"heartbeat.stall_seconds": 4, "train.steps": 24})
     a.until("checkpoint", lambda data: data["step"] >= 3)
     rank_of(b, 1).suspend()
     message = a.until("warning")["message"]
@@ -73,7 +73,8 @@ def test_nodes_die_and_hang_and_the_adapter_is_that_of_two_ranks(gang, fleet, te
 
 def _by_role(jobs, a, b, attempt, step):
     """After a crash either node may claim the next attempt."""
-    a.until("heartbeat", lambda data: data["attempt"] == attempt and data["durable_step"] >= step)
+    training = {"attempt": attempt, "phase": "train"}.items()  # the last attempt may have stored that step already
+    a.until("heartbeat", lambda data: data.items() >= training and data["durable_step"] >= step)
     return (a, b) if jobs.job.control().claim().worker == "a" else (b, a)
 
 
