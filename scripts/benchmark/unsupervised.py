@@ -11,10 +11,18 @@ tune_process()
 import torch  # noqa: E402
 
 from tests.support.local import Workbench  # noqa: E402
+from trainer.contracts.messages import Started, Stepped  # noqa: E402
+
+EVENTS = {Started: "job.started", Stepped: "job.progress"}
+
+
+def announce(reply):
+    if name := EVENTS.get(type(reply)):
+        print(json.dumps({"type": name, "data": {}}), flush=True)
+
 
 training = Workbench(sys.argv[2], "cuda" if torch.cuda.is_available() else "cpu").load(
     json.loads(Path(sys.argv[1]).read_text())
 )
-names = {"started": "job.started", "step": "job.progress"}
-training.send = lambda kind, **_: kind in names and print(json.dumps({"type": names[kind], "data": {}}), flush=True)
+training.send = announce
 training.run()
