@@ -164,12 +164,26 @@ def test_an_assistant_on_the_hub_is_pinned_and_needed_only_for_training(fleet, b
         jobs = fleet(job | {"model": job["model"] | {"assistant_adapter": f"{MODEL}/v2.safetensors"}}, store)
         [done] = jobs.run(BRIEF, **environment).of("succeeded")
         jobs.run(BRIEF | {"model.assistant_adapter": f"{MODEL}/v1.safetensors"}, expect=2, **environment)
-    assert hub.fetched == ["v2.safetensors"]
+    assert [path.name for path in (tmp_path / "cache").rglob("*.safetensors")] == ["v2.safetensors"]
     local = bench.train(job, BRIEF | {"model.assistant_adapter": str(assistant)})
     assert done["artifacts"][0]["sha256"] == sha256_file(local.files[0])
     shutil.rmtree(tmp_path / "cache")
     merged = command("merge", done["job_id"], tmp_path / "merged", "--store", store, environment=environment)
     assert merged.returncode == 0, merged.stderr
+
+
+def test_check_refuses_a_wrong_assistant_on_the_hub_without_downloading_it(job_on, tmp_path):
+    (repository := tmp_path / "repository").mkdir()
+    stem = "diffusion_model.transformer_blocks.0.attn.to_q"
+    pair = {f"{stem}.lora_A.weight": torch.ones(4, 5), f"{stem}.lora_B.weight": torch.ones(5, 4)}
+    save_file(pair, repository / "other.safetensors")
+    job = apply_overrides(job_on("flux"), {"model.assistant_adapter": f"{MODEL}/other.safetensors"})
+    (recipe := tmp_path / "recipe.json").write_text(json.dumps(job))
+    with MockHub(repository) as hub:
+        checked = command("check", recipe, environment=settings(hub.url, tmp_path / "cache"))
+    assert checked.returncode == 2
+    assert "model.assistant_adapter is for another model" in checked.stderr
+    assert not list((tmp_path / "cache").rglob("*.safetensors"))
 
 
 def test_check_refuses_an_adapter_that_is_for_another_model(job_on, tmp_path):

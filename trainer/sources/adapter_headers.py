@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 from safetensors import safe_open
 
 from trainer.files import DIFFUSERS_CONFIG_KEY
+from trainer.sources.hub import snapshot_folder
 
 # For each method, the ending of a tensor that every layer has once. Unless it is `lokr_w2`, its rows are the rank.
 _MARKS = {
@@ -37,7 +38,7 @@ class StoredLayer(NamedTuple):
 class Contents:
     """`method` is None if the file is no adapter of a known kind."""
 
-    path: Path
+    path: Path | None  # None while it is on the hub
     method: str | None
     layers: list[StoredLayer]
     shapes: Mapping[str, list[int]]
@@ -66,6 +67,7 @@ class Contents:
         if not (layer and layer.rank):
             return 1.0
         if (key := f"{layer.stem}.alpha") in self.shapes:
+            assert self.path
             return _number(self.path, key) / layer.rank
         patterns = (self.config.get("alpha_pattern") or {}).items()
         own = (alpha for ending, alpha in patterns if layer.stem.endswith(f".{ending}"))
@@ -77,7 +79,22 @@ def read_contents(path: Path, config: Mapping[str, Any]) -> Contents:
     """`config` is the one beside the file. Raises `SafetensorError`."""
     with safe_open(path, "numpy") as file:
         shapes = {key: file.get_slice(key).get_shape() for key in file.keys()}  # noqa: SIM118
-        metadata = file.metadata() or {}
+        return _contents(path, shapes, file.metadata() or {}, config)
+
+
+def hub_contents(repository: str, name: str, commit: str) -> Contents:
+    """Fetches only the start of the file, or nothing if it is cached. Raises what the hub's library does."""
+    from huggingface_hub import parse_safetensors_file_metadata
+
+    if (cached := snapshot_folder(repository, commit) / name).exists():
+        return read_contents(cached, {})
+    header = parse_safetensors_file_metadata(repository, name, revision=commit)
+    return _contents(None, {key: tensor.shape for key, tensor in header.tensors.items()}, header.metadata, {})
+
+
+def _contents(
+    path: Path | None, shapes: Mapping[str, list[int]], metadata: Mapping[str, str], config: Mapping[str, Any]
+) -> Contents:
     header = json.loads(metadata.get(DIFFUSERS_CONFIG_KEY, "{}"))
     own = {key.partition(".")[2]: value for key, value in header.items() if not key.startswith("text_encoder")}
     for method, mark in _MARKS.items():

@@ -1,5 +1,6 @@
 """The settings that `lora.init_from` decides, and what is said of a job's adapters before it starts."""
 
+import logging
 import math
 import re
 from collections.abc import Mapping
@@ -8,18 +9,20 @@ from typing import Any
 
 from trainer.adapters.lycoris.spec import split_side
 from trainer.adapters.targets import shortest_endings
-from trainer.errors import JobError
+from trainer.errors import JobError, describe
 from trainer.files import ASSISTANT
 from trainer.models.spec import FamilySpec
 from trainer.recipe.paths import value_at
 from trainer.recipe.schema import Lora, Recipe
-from trainer.sources.adapter_headers import Contents, is_of_experts, read_contents
+from trainer.sources.adapter_headers import Contents, hub_contents, is_of_experts, read_contents
 from trainer.sources.base_models import BaseModel
 from trainer.sources.hub import split_file
 from trainer.sources.starting_adapters import staged_contents, starting_rank
 from trainer.supervisor.transfer.adapter_fit import misfit, spelling, stored_layers
 
 _OF_TEXT_ENCODERS = ("text_encoder", "lora_te")
+
+log = logging.getLogger(__name__)
 
 
 def check_adapters(recipe: Recipe, family: FamilySpec, layout: BaseModel, models: Mapping[str, BaseModel]) -> list[str]:
@@ -66,12 +69,18 @@ def settings_from_file(folder: Path, recipe: Recipe, family: FamilySpec, layout:
 
 
 def _check_assistant(model: BaseModel, recipe: Recipe, family: FamilySpec, layout: BaseModel) -> None:
-    if not (model.file or split_file(model.name)):
+    if model.file:
+        file = read_contents(model.file, {})
+    elif on_the_hub := split_file(model.name):
+        try:
+            file = hub_contents(*on_the_hub, model.identity)
+        except Exception as error:  # the worker, whose download outlasts an outage, judges the file in any case
+            log.warning("The start of %s cannot be read, so it is checked later: %s", model.name, describe(error))
+            return
+    else:
         advice = "On the hub, that is owner/repo/file.safetensors."
         raise JobError("model_invalid", f"model.assistant_adapter must be one .safetensors file. {advice}")
-    if not model.file:  # it is on the hub, and the worker judges it
-        return
-    if (file := read_contents(model.file, {})).method != "lora":
+    if file.method != "lora":
         raise JobError("model_invalid", f"model.assistant_adapter ({model.name}) holds no LoRA")
     if problem := misfit(file, recipe, family, layout):
         raise JobError("model_invalid", f"model.assistant_adapter {problem}")
