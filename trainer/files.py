@@ -2,11 +2,12 @@
 
 import hashlib
 import json
+import mmap
 import secrets
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any, BinaryIO, Literal, Protocol
 
 PARTIAL = ".partial-"
 BLOCK_BYTES = 1 << 18
@@ -16,6 +17,12 @@ DIFFUSERS_CONFIG_KEY = "lora_adapter_metadata"  # in the header of an adapter fo
 NEW_TOKENS_KEY = "train_lora_new_tokens"  # in the header of an adapter that has some
 
 OnBytes = Callable[[int], None]
+
+
+class Openable(Protocol):
+    """A path, or content that is put together as it is read. Each opening has a position of its own, and can seek."""
+
+    def open(self, mode: Literal["rb"], /) -> BinaryIO: ...
 
 
 def ignore(*_: object) -> None:
@@ -36,6 +43,14 @@ def copy_stream(source: Any, target: BinaryIO, on_bytes: OnBytes = ignore) -> No
     while block := source.read(BLOCK_BYTES):
         target.write(block)
         on_bytes(len(block))
+
+
+def free_stretch(path: Path, start: int, end: int) -> None:
+    """Gives the disk back the whole pages within a stretch that is done with. Some file systems keep them."""
+    start, end = start + -start % mmap.PAGESIZE, end - end % mmap.PAGESIZE
+    if start < end and hasattr(mmap, "MADV_REMOVE"):
+        with suppress(OSError), path.open("r+b") as file, mmap.mmap(file.fileno(), end - start, offset=start) as pages:
+            pages.madvise(mmap.MADV_REMOVE)
 
 
 @contextmanager

@@ -12,10 +12,10 @@ A sample names its files by hash: under `image` and `mask`, and any others in `m
 import hashlib
 import json
 import shutil
-import tarfile
 from collections import Counter
 from collections.abc import Collection, Iterable, Iterator, Mapping
-from dataclasses import dataclass
+from contextlib import suppress
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -30,6 +30,7 @@ class Dataset:
     """The folder of one frozen dataset."""
 
     folder: Path
+    downloads: Path | None = field(default=None, compare=False)  # a folder whose files nobody else can edit
 
     def write(self, split: str, samples: Iterable[Sample]) -> int:
         self.folder.mkdir(parents=True, exist_ok=True)
@@ -62,9 +63,14 @@ class Dataset:
         return self.folder / "images" / sha256
 
     def keep(self, path: Path) -> str:
-        """Copies a media file in, and returns the hash under which a sample names it."""
+        """Takes a media file in, and returns the hash under which a sample names it. A download is not copied."""
         incoming = self.media("incoming")
         incoming.parent.mkdir(parents=True, exist_ok=True)
+        if self.downloads and path.is_relative_to(self.downloads) and not path.is_symlink():
+            with suppress(OSError):  # a file system without hard links gets a copy
+                if not (kept := self.media(sha256_file(path))).exists():
+                    kept.hardlink_to(path)
+                return kept.name
         shutil.copyfile(path, incoming)  # hashed after copying, in case the original is being edited
         incoming.replace(self.media(sha256 := sha256_file(incoming)))
         return sha256
@@ -107,10 +113,6 @@ class Dataset:
             self.write(split, kept)
         for sha256 in hashes:
             self.media(sha256).unlink()
-
-    def pack(self, archive: Path) -> None:
-        with tarfile.open(archive, "w") as tar:
-            tar.add(self.folder, ".")
 
     def changes_since(self, stored: "Dataset") -> list[str]:
         changes = [] if self._template_hashes() == stored._template_hashes() else ["data.template is another file"]

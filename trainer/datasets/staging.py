@@ -112,7 +112,8 @@ class _Reader:
         video: Callable[[], Timing | None],
     ) -> None:
         self._data, self._folder, self._on_bytes, self._skip, self._guard = data, folder, on_bytes, skip, guard
-        self.dataset, self.findings, self.kinds = Dataset(folder / "frozen"), Findings(), set[DataKind]()
+        self.dataset = Dataset(folder / "frozen", downloads=folder / "sources")
+        self.findings, self.kinds = Findings(), set[DataKind]()
         self._fetched, self._edition, self._objective, self._video = 0, edition, objective, video
         self.controls: dict[str, ControlSource] = {}  # by location
         subsets = [*data.all_subsets, *_validation_subsets(data)]

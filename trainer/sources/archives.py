@@ -2,6 +2,7 @@
 
 import io
 import lzma
+import mmap
 import re
 import stat
 import struct
@@ -9,12 +10,13 @@ import tarfile
 import zipfile
 import zlib
 from collections.abc import Callable, Iterator
+from functools import partial
 from pathlib import Path, PureWindowsPath
 from typing import IO, Any, NamedTuple, Self
 
 from trainer.contracts.editions import EDITION, FIRST_EDITION
 from trainer.errors import JobError, is_disk_full
-from trainer.files import OnBytes, copy_stream, ignore
+from trainer.files import OnBytes, copy_stream, free_stretch, ignore
 
 MAX_FILES = 500_000
 MAX_BYTES = 200 << 30
@@ -39,6 +41,8 @@ _DAMAGE = (
     RuntimeError,
     ValueError,
 )
+
+_DoneWith = Callable[[int, int], None]  # hears of each stretch of the archive that will not be read again
 
 
 class _Member(NamedTuple):
@@ -74,12 +78,16 @@ def unpack(
     max_bytes: int = MAX_BYTES,
     warn: Callable[[str], None] = ignore,
     edition: int = EDITION,
+    consume: bool = False,
 ) -> Path:
+    """With `consume`, the archive is removed, and gives up its room on the disk as its files take theirs."""
+    done_with: _DoneWith = partial(free_stretch, archive) if consume else ignore
     allowed = min(max_bytes, max(RATIO_APPLIES_FROM, archive.stat().st_size * MAX_RATIO))
     folder.mkdir(parents=True, exist_ok=True)
     total = 0
     try:
-        members = _zip_members(archive, warn, edition) if zipfile.is_zipfile(archive) else _tar_members(archive)
+        is_zip = zipfile.is_zipfile(archive)
+        members = _zip_members(archive, done_with, warn, edition) if is_zip else _tar_members(archive, done_with)
         for count, (name, size, stream) in enumerate(members, 1):
             total += size
             if count > MAX_FILES or total > allowed:
@@ -99,6 +107,8 @@ def unpack(
             raise
         reason = str(error).splitlines()[0][:300] if str(error) else type(error).__name__
         raise JobError("data_invalid", f"{archive.name} is not a whole, unencrypted zip or tar: {reason}") from None
+    if consume:
+        archive.unlink()
     return folder
 
 
@@ -127,7 +137,7 @@ class _ZipSource(io.BufferedReader):
         return data
 
 
-def _zip_members(archive: Path, warn: Callable[[str], None], edition: int) -> Iterator[_Member]:
+def _zip_members(archive: Path, done_with: _DoneWith, warn: Callable[[str], None], edition: int) -> Iterator[_Member]:
     doubtful = []
     with _ZipSource(io.FileIO(archive)) as source, zipfile.ZipFile(source) as file:
         source.in_directory = False
@@ -144,6 +154,7 @@ def _zip_members(archive: Path, warn: Callable[[str], None], edition: int) -> It
                 if name is None:
                     doubtful.append(member.filename)
                 yield _Member(name or member.filename, member.file_size, stream)
+            done_with(member.header_offset, member.header_offset + member.compress_size)
     if doubtful:
         warn(
             f"{archive.name} does not say how {len(doubtful)} of its names are encoded, so they are read as in "
@@ -208,9 +219,9 @@ def _is_tar(path: Path) -> bool:
         return False
 
 
-def _tar_members(archive: Path) -> Iterator[_Member]:
-    with tarfile.open(archive, tarinfo=_BoundedTarInfo) as file:
-        header_start = 0
+def _tar_members(archive: Path, done_with: _DoneWith) -> Iterator[_Member]:
+    with archive.open("rb") as source, tarfile.open(fileobj=source, tarinfo=_BoundedTarInfo) as file:
+        header_start = freed = 0
         while member := file.next():
             file.members.clear()  # type: ignore[attr-defined]  # or it keeps every member's attributes
             if len(file.pax_headers) > _MAX_GLOBAL_ATTRIBUTES:
@@ -222,6 +233,8 @@ def _tar_members(archive: Path) -> Iterator[_Member]:
             if member.size < 0 or space <= 0:
                 raise tarfile.ReadError("a file has a negative size")
             yield _Member(member.name, max(member.size, space - _USUAL_HEADER_BYTES), file.extractfile(member))
+            done_with(freed, source.tell())
+            freed = source.tell() - source.tell() % mmap.PAGESIZE
 
 
 def _link_error(archive: Path, name: str) -> JobError:

@@ -43,10 +43,8 @@ def fetch_source(
         raise JobError("source_missing", f"{location} does not exist")
     if path.is_file() and is_archive(path):
         name = (path.name.partition(".")[0] or "archive") if edition == FIRST_EDITION else archive_name(path)
-        unpacked = unpack(path, folder / "unpacked" / name, lambda _: on_bytes(0), limit, warn, edition)
-        if is_remote(location):  # or it would lie beside its files and their frozen copies
-            path.unlink()
-        return unpacked
+        target = folder / "unpacked" / name
+        return unpack(path, target, lambda _: on_bytes(0), limit, warn, edition, consume=is_remote(location))
     return path
 
 

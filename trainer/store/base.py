@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from trainer.errors import JobError
-from trainer.files import OnBytes, ignore
+from trainer.files import OnBytes, Openable, ignore
 from trainer.store.transfer import Transfer
 
 
@@ -59,7 +59,7 @@ class Store(ABC):
         """`path` appears once it is whole. `Transfer` says what `on_bytes` hears, here and in `upload`."""
 
     @abstractmethod
-    def upload(self, key: str, path: Path, on_bytes: OnBytes = ignore) -> None: ...
+    def upload(self, key: str, source: Openable, on_bytes: OnBytes = ignore) -> None: ...
 
     @abstractmethod
     def list(self, prefix: str) -> Sequence[Entry]:
@@ -84,9 +84,9 @@ class Store(ABC):
         """`download` with retries. A store that can continue in mid-file overrides this."""
         transfer.retry_whole(lambda: self.download(key, path, transfer.count))
 
-    def resuming_upload(self, key: str, path: Path, transfer: Transfer) -> None:
+    def resuming_upload(self, key: str, source: Openable, transfer: Transfer) -> None:
         """`upload` with retries. A store that can continue in mid-file overrides this."""
-        transfer.retry_whole(lambda: self.upload(key, path, transfer.count))
+        transfer.retry_whole(lambda: self.upload(key, source, transfer.count))
 
     def scan(self, prefix: str, after: str = "") -> Iterator[str]:
         """The keys of `list` that sort behind `after`. A store that lists in pages reads only those that are used."""

@@ -13,7 +13,7 @@ from typing import BinaryIO
 import psutil
 
 from trainer.errors import JobError, is_disk_full
-from trainer.files import BLOCK_BYTES, PARTIAL, OnBytes, copy_stream, ignore
+from trainer.files import BLOCK_BYTES, PARTIAL, OnBytes, Openable, copy_stream, ignore
 from trainer.store.base import Blob, Entry, NoConditionalWrites, NotFound, Store
 from trainer.store.transfer import saving
 
@@ -52,9 +52,9 @@ class LocalStore(Store):
                 target.write(block)
                 on_bytes(len(block))
 
-    def upload(self, key: str, path: Path, on_bytes: OnBytes = ignore) -> None:
-        with path.open("rb") as source:
-            self._write(key, source, on_bytes)
+    def upload(self, key: str, source: Openable, on_bytes: OnBytes = ignore) -> None:
+        with source.open("rb") as file:
+            self._write(key, file, on_bytes)
 
     def list(self, prefix: str) -> Sequence[Entry]:
         folder, slash, start = prefix.rpartition("/")

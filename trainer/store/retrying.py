@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import TypeVar
 
 from trainer.clock import SYSTEM, Clock
-from trainer.files import OnBytes, ignore
+from trainer.files import OnBytes, Openable, ignore
 from trainer.store.base import Blob, Entry, Store
 from trainer.store.transfer import Transfer
 
@@ -36,8 +36,8 @@ class RetryingStore(Store):
     def download(self, key: str, path: Path, on_bytes: OnBytes = ignore) -> None:
         self.inner.resuming_download(key, path, Transfer(on_bytes, self.seconds, self._clock))
 
-    def upload(self, key: str, path: Path, on_bytes: OnBytes = ignore) -> None:
-        self.inner.resuming_upload(key, path, Transfer(on_bytes, self.seconds, self._clock))
+    def upload(self, key: str, source: Openable, on_bytes: OnBytes = ignore) -> None:
+        self.inner.resuming_upload(key, source, Transfer(on_bytes, self.seconds, self._clock))
 
     def list(self, prefix: str) -> Sequence[Entry]:
         return self._retry(lambda: self.inner.list(prefix))

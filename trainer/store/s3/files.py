@@ -7,11 +7,12 @@ import secrets
 from contextlib import closing, suppress
 from functools import partial
 from pathlib import Path
+from typing import BinaryIO
 
 from botocore.exceptions import ClientError
 
 from trainer.errors import JobError
-from trainer.files import BLOCK_BYTES
+from trainer.files import BLOCK_BYTES, Openable
 from trainer.store.base import NotFound
 from trainer.store.s3.bucket import Bucket, Denied, status_of
 from trainer.store.transfer import PIECE_BYTES, StartOver, Transfer, saving
@@ -74,9 +75,10 @@ class Download:
 class Upload:
     """Sends a small file in one request and a large one in parts. Only a part that is cut is sent again."""
 
-    def __init__(self, bucket: Bucket, key: str, path: Path, transfer: Transfer) -> None:
-        self._bucket, self._key, self._path, self._transfer = bucket, key, path, transfer
-        self._size = path.stat().st_size
+    def __init__(self, bucket: Bucket, key: str, source: Openable, transfer: Transfer) -> None:
+        self._bucket, self._key, self._source, self._transfer = bucket, key, source, transfer
+        with source.open("rb") as file:
+            self._size = file.seek(0, os.SEEK_END)
         self._part_bytes = max(PIECE_BYTES, math.ceil(self._size / _MAX_PARTS))
         self._mark = secrets.token_hex(8)
         self._etags: dict[int, str] = {}
@@ -106,8 +108,8 @@ class Upload:
 
     def _send(self, operation: str, start: int, **options: object) -> str:
         """Returns the ETag."""
-        with self._path.open("rb") as file:
-            body = _Body(file.fileno(), start, min(self._part_bytes, self._size - start), self._transfer)
+        with self._source.open("rb") as file:
+            body = _Body(file, start, min(self._part_bytes, self._size - start), self._transfer)
             try:
                 with self._bucket.faults(self._key):
                     send = getattr(self._bucket.client("uploads"), operation)
@@ -140,8 +142,8 @@ def abort(bucket: Bucket, key: str, upload_id: str) -> None:
 class _Body(io.RawIOBase):
     """A stretch of a file. boto3 reads it once to sign it and again to send it; only the second is progress."""
 
-    def __init__(self, descriptor: int, start: int, size: int, transfer: Transfer) -> None:
-        self._descriptor, self._start, self._size, self._transfer = descriptor, start, size, transfer
+    def __init__(self, file: BinaryIO, start: int, size: int, transfer: Transfer) -> None:
+        self._file, self._start, self._size, self._transfer = file, start, size, transfer
         self._position = self._counted = 0
         self._is_sending = False
 
@@ -156,7 +158,8 @@ class _Body(io.RawIOBase):
             self._transfer.count(sent)
         left = self._size - self._position
         wanted = left if size is None or size < 0 else min(size, left, BLOCK_BYTES)
-        block = os.pread(self._descriptor, wanted, self._start + self._position)
+        self._file.seek(self._start + self._position)
+        block = self._file.read(wanted)
         self._position += len(block)
         return block
 

@@ -14,7 +14,7 @@ from typing import Any
 from botocore.exceptions import ClientError
 
 from trainer.errors import JobError
-from trainer.files import OnBytes, ignore
+from trainer.files import OnBytes, Openable, ignore
 from trainer.store.base import Blob, Entry, NoConditionalWrites, NotFound, Store
 from trainer.store.s3.bucket import DENIED, TRANSIENT, Bucket, Denied, status_of
 from trainer.store.s3.files import Download, Upload, abort
@@ -72,14 +72,14 @@ class S3Store(Store):
     def download(self, key: str, path: Path, on_bytes: OnBytes = ignore) -> None:
         self.resuming_download(key, path, Transfer(on_bytes))
 
-    def upload(self, key: str, path: Path, on_bytes: OnBytes = ignore) -> None:
-        self.resuming_upload(key, path, Transfer(on_bytes))
+    def upload(self, key: str, source: Openable, on_bytes: OnBytes = ignore) -> None:
+        self.resuming_upload(key, source, Transfer(on_bytes))
 
     def resuming_download(self, key: str, path: Path, transfer: Transfer) -> None:
         transfer.restarting(lambda fresh: Download(self._bucket, key, path, fresh).run())
 
-    def resuming_upload(self, key: str, path: Path, transfer: Transfer) -> None:
-        transfer.restarting(lambda fresh: Upload(self._bucket, key, path, fresh).run())
+    def resuming_upload(self, key: str, source: Openable, transfer: Transfer) -> None:
+        transfer.restarting(lambda fresh: Upload(self._bucket, key, source, fresh).run())
 
     def list(self, prefix: str) -> Sequence[Entry]:
         pages = self._bucket.pages("list_objects_v2", self._bucket.prefix + prefix)

@@ -15,6 +15,7 @@ from trainer.datasets.clips.kind import NO_VIDEO_MODEL, Clips
 from trainer.datasets.frozen import Dataset
 from trainer.datasets.kind import Timing
 from trainer.datasets.order import share_of, steps_per_epoch
+from trainer.datasets.packing import FolderAsTar
 from trainer.datasets.staging import Staged, stage_dataset
 from trainer.datasets.text.objectives import objective_of
 from trainer.errors import JobError
@@ -233,9 +234,8 @@ class LocalInputs:
 
     def upload(self, frozen: Frozen, on_bytes: OnBytes) -> None:
         if not self._is_stored(frozen.dataset):
-            (self.dataset or self.read_data(on_bytes).dataset).pack(archive := self._folder / "dataset.tar")
-            self._store.upload(dataset_key(frozen.dataset), archive, on_bytes)
-            archive.unlink()
+            dataset = self.dataset or self.read_data(on_bytes).dataset
+            self._store.upload(dataset_key(frozen.dataset), FolderAsTar(dataset.folder), on_bytes)
         for name in (starting_adapters.WEIGHTS, starting_adapters.CONFIG):
             if frozen.init and not self._store.list(init_key(frozen.init, name)):
                 self._store.upload(init_key(frozen.init, name), self.init_folder / name, on_bytes)
@@ -260,8 +260,7 @@ class LocalInputs:
         shutil.rmtree(dataset.folder, ignore_errors=True)
         try:
             self._store.download(key, archive, on_bytes)
-            unpack(archive, dataset.folder, lambda _: on_bytes(0))
-            archive.unlink()
+            unpack(archive, dataset.folder, lambda _: on_bytes(0), consume=True)
         except NotFound:
             pass
         except JobError as error:
