@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from pathlib import Path
 
 import pytest
 import torch
@@ -170,6 +171,23 @@ def test_an_assistant_on_the_hub_is_pinned_and_needed_only_for_training(fleet, b
     shutil.rmtree(tmp_path / "cache")
     merged = command("merge", done["job_id"], tmp_path / "merged", "--store", store, environment=environment)
     assert merged.returncode == 0, merged.stderr
+
+
+def test_the_plan_counts_the_assistant(job_on, tmp_path):
+    stem, rank = "transformer.transformer_blocks.0.attn.to_q", 1 << 20
+    [shape] = [
+        tensor.shape
+        for path in Path(job_on("flux")["model"]["name"]).glob("transformer/*.safetensors")
+        for key, tensor in load_file(path).items()
+        if f"transformer.{key}" == f"{stem}.weight"
+    ]
+    pair = {f"{stem}.lora_A.weight": torch.ones(rank, shape[1]), f"{stem}.lora_B.weight": torch.ones(shape[0], rank)}
+    save_file(pair, path := tmp_path / "assistant.safetensors")
+    job = apply_overrides(job_on("flux"), {"train.precision": "bf16"})
+
+    plain = check_job(job, gpu_memory=24)["fit"]
+    assisted = check_job(apply_overrides(job, {"model.assistant_adapter": str(path)}), gpu_memory=24)["fit"]
+    assert assisted["peak_gb"] - plain["peak_gb"] == pytest.approx(2 * rank * sum(shape) / 1e9, abs=0.011)
 
 
 def test_check_refuses_a_wrong_assistant_on_the_hub_without_downloading_it(job_on, tmp_path):

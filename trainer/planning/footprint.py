@@ -287,7 +287,11 @@ class Footprint:
             for key in [*(f"{path}.weight" for path in self._quantised_layers(network)), *self._quantised_stacks]:
                 sizes[key] *= QUANTISED_BYTES[kind] / size
         blocks = [sum(sizes[key] for key in block.tensors) for block in network.blocks if block.can_be_offloaded]
-        return Weights(sum(sizes.values()) - sum(blocks), blocks)
+        fixed = sum(sizes.values()) - sum(blocks)
+        assistant = self.subject.assistant_parameters * size if part is self._main else 0
+        if not blocks:
+            return Weights(fixed + assistant, [])
+        return Weights(fixed, [block + assistant / len(blocks) for block in blocks])  # it moves with its blocks
 
     def _walk(self, part: Part) -> list[Use]:
         family, workload, adapted = self.subject.family, self._workload, self._adapted[part.name]

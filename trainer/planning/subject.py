@@ -1,5 +1,6 @@
 """What a plan is made of: a job's recipe, the headers of its weights and the size of its data."""
 
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -8,13 +9,16 @@ from typing import Any, Self
 
 from trainer.contracts.editions import EDITION, FIRST_EDITION
 from trainer.datasets.frozen import Dataset
+from trainer.files import ASSISTANT
 from trainer.models.spec import FamilySpec, Shapes, Workload
 from trainer.planning.experts import stacks_in, with_fused_experts
 from trainer.planning.network import Network
 from trainer.recipe.paths import with_values
 from trainer.recipe.rules import TRAINING_KEYS
 from trainer.recipe.schema import Recipe
+from trainer.sources.adapter_headers import hub_contents, read_contents
 from trainer.sources.base_models import BaseModel, Header
+from trainer.sources.hub import split_file
 
 
 @dataclass(frozen=True)
@@ -31,6 +35,7 @@ class Subject:
     edition: int
     ranks: int
     has_own_names: bool  # the main model is a single file, which names and fuses its layers in its own way
+    assistant_parameters: int = 0
 
     @property
     def workload(self) -> Workload:
@@ -83,12 +88,25 @@ def read_subject(
     """`models` are keyed by their settings. Of those on the hub, only configurations and headers are fetched."""
     networks, has_own_names = _read_networks(family, recipe, models)
     layout = models.get("model.config", models["model.name"])
-    return Subject(family, recipe, layout, networks, dataset, samples, longest_text, edition, ranks, has_own_names)
+    assistant = _count_parameters(models[key]) if (key := f"model.{ASSISTANT}") in models else 0
+    return Subject(
+        family, recipe, layout, networks, dataset, samples, longest_text, edition, ranks, has_own_names, assistant
+    )
 
 
 def longest_text_bytes(family: FamilySpec, recipe: Recipe, dataset: Dataset, most: int | None = None) -> int:
     """Among the first `most` samples. It stands in for a count of tokens, which takes the tokenizer."""
     return max(family.text_bytes(content, recipe.data) for _, content in islice(dataset.read("train"), most))
+
+
+def _count_parameters(adapter: BaseModel) -> int:
+    if adapter.file:
+        contents = read_contents(adapter.file, {})
+    else:
+        on_the_hub = split_file(adapter.name)
+        assert on_the_hub
+        contents = hub_contents(*on_the_hub, adapter.identity)
+    return sum(map(math.prod, contents.shapes.values()))
 
 
 def _read_networks(

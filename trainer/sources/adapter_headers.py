@@ -84,10 +84,10 @@ def read_contents(path: Path, config: Mapping[str, Any]) -> Contents:
 
 def hub_contents(repository: str, name: str, commit: str) -> Contents:
     """Fetches only the start of the file, or nothing if it is cached. Raises what the hub's library does."""
-    from huggingface_hub import parse_safetensors_file_metadata
-
     if (cached := snapshot_folder(repository, commit) / name).exists():
         return read_contents(cached, {})
+    from huggingface_hub import parse_safetensors_file_metadata
+
     header = parse_safetensors_file_metadata(repository, name, revision=commit)
     return _contents(None, {key: tensor.shape for key, tensor in header.tensors.items()}, header.metadata, {})
 
