@@ -81,6 +81,7 @@ def test_diffusers_loads_a_lokr_from_either_file(bench, job_on, name):
             torch.testing.assert_close(theirs(x), layer(x), atol=1e-5, rtol=1e-4)
 
 
+@pytest.mark.filterwarnings("error:Unexpected keyword arguments")
 @pytest.mark.parametrize("changes", [LOKR | {"lora.rank": 4}, LOHA])
 def test_peft_loads_a_language_model_s(bench, text_job, llama, changes):
     from peft import PeftModel

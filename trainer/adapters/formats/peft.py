@@ -18,6 +18,8 @@ def write_peft(adapter: Adapter, origin: Provenance, folder: Path) -> list[Path]
         "inference_mode": True,
         **own_config,
     }
+    if adapter.peft_type != "LORA":
+        del config["bias"]  # the other methods have no such option, and PEFT would warn of it at every load
     config_path = folder / "adapter_config.json"
     config_path.write_text(json.dumps(config, indent=2) + "\n")
     tokens = origin.recipe.lora.new_tokens
