@@ -18,6 +18,8 @@ from tests.support import models
 from tests.support.platform import Api
 from tests.support.servers import AWS, BUCKET, s3_server
 from trainer import run_job
+from trainer.job.layout import Job
+from trainer.job.summary import marks_of, read_summary
 from trainer.store import open_store
 
 JOBS, CLIENTS, SECONDS = 1000, 50, 30
@@ -53,6 +55,8 @@ def fill(store, recipe):
     def copy(name):
         for key, data in records.items():
             store.put(key.replace("original", name), data.replace(b"original", name.encode()))
+        for key in marks_of(name, read_summary(Job(store, name))):  # or the server would index them while it is timed
+            store.put(key, b"")
 
     with ThreadPoolExecutor(8) as pool:
         list(pool.map(copy, names))

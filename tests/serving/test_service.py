@@ -6,6 +6,7 @@ import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from urllib.parse import unquote
 
 import pytest
 from fastapi.testclient import TestClient
@@ -16,6 +17,7 @@ from trainer.events import make_event
 from trainer.files import ignore
 from trainer.job.blobs import publish
 from trainer.job.claim import request_cancel
+from trainer.job.index import update_index
 from trainer.job.layout import RESULT, Job
 from trainer.job.published import record_snapshot
 from trainer.job.queue import read_ticket
@@ -289,3 +291,29 @@ def test_files_stream_by_name_step_range_and_signed_link(start, monkeypatch, kin
     assert [api.get(other).status_code for other in ("/status/job", path)] == [404, 404]
     finished_job(store, b"trained again")
     assert api.get(path).content == b"trained again"
+
+
+def test_a_known_success_costs_one_request_and_still_shows_a_deletion(start, s3, proxy, monkeypatch):
+    def succeed(content):
+        finished_job(store, content)
+        update_index(Job(store, "job"))
+        return hashlib.sha256(content).hexdigest()
+
+    store = open_store(s3)
+    digest = succeed(b"first")
+    with monkeypatch.context() as patch:
+        patch.setenv("AWS_ENDPOINT_URL", proxy.url)
+        api = start(store=s3)
+    first = output(api, "job")
+    proxy.seen.clear()
+    time.sleep(0.02)
+    again = output(api, "job")
+    assert [path.rpartition("/")[2] for _, path, _ in proxy.seen if "job/" in unquote(path)] == ["summary.json"]
+    assert again.pop("seconds_since_heartbeat") > first.pop("seconds_since_heartbeat")
+    assert (again, again["artifacts"][0]["sha256"]) == (first, digest)
+
+    delete_job("job", store=s3)  # behind the server's back, as is what follows
+    digest = succeed(b"second")
+    assert output(api, "job")["artifacts"][0]["sha256"] == digest
+    delete_job("job", store=s3)
+    assert api.get("/status/job").status_code == 404

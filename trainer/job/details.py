@@ -20,7 +20,11 @@ _CHUNKS_SEARCHED = 8  # from the end of a job's events, for its last loss
 
 def full_status(job: Job, positions: Positions | None = None) -> JobStatus:
     """A server gives its `positions`. It will take up the job's ticket, so a lost attempt is then only a delay."""
-    summary = read_summary(job)
+    return status_given(job, read_summary(job), positions)
+
+
+def status_given(job: Job, summary: Summary | None, positions: Positions | None) -> JobStatus:
+    """`full_status`, for a caller that has just read the summary."""
     if summary and summary.row and job.control().succeeded:
         status = summarised_status(job, summary)
     else:
@@ -47,8 +51,11 @@ def current_status(job: Job) -> JobStatus:
 def summarised_status(job: Job, summary: Summary) -> JobStatus:
     """Of a job that has succeeded, which nothing changes any more."""
     assert summary.row
-    age = round(job.clock.wall() - summary.heard_at, 2)
-    return JobStatus(job.id).updated(summary.row | {"job_id": job.id, "seconds_since_heartbeat": age})
+    return aged_by(summary, job, JobStatus(job.id).updated(summary.row | {"job_id": job.id}))
+
+
+def aged_by(summary: Summary, job: Job, status: JobStatus) -> JobStatus:
+    return status.updated({"seconds_since_heartbeat": round(job.clock.wall() - summary.heard_at, 2)})
 
 
 def with_summary(job: Job, status: JobStatus, summary: Summary | None) -> JobStatus:

@@ -5,7 +5,7 @@ import time
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 from cachetools import LRUCache, TTLCache
 
@@ -14,7 +14,7 @@ from trainer.errors import JobError
 from trainer.events import Event
 from trainer.host.nvml import device_environments
 from trainer.job.claim import request_cancel
-from trainer.job.details import fields_of, full_status
+from trainer.job.details import aged_by, fields_of, full_status, status_given
 from trainer.job.history import History
 from trainer.job.layout import Job
 from trainer.job.links import LINK_SECONDS
@@ -22,7 +22,7 @@ from trainer.job.listing import Query, Row, count_jobs, find_jobs
 from trainer.job.queue import MAX_QUEUED
 from trainer.job.removal import delete_jobs
 from trainer.job.status import JobStatus
-from trainer.job.summary import LARGE_STORE
+from trainer.job.summary import LARGE_STORE, Summary, read_summary
 from trainer.serving.payload import Body, Terms, make_ticket
 from trainer.serving.replies import with_links
 from trainer.serving.server.admission import Admission
@@ -40,6 +40,13 @@ TIDYING_SECONDS = 30.0  # for which a delete waits for a job that has its outcom
 COUNT_SECONDS = 30.0  # for which the counts of a large store are kept
 
 
+class _Success(NamedTuple):
+    """The status of a job that has succeeded, and the summary that the job had then."""
+
+    status: JobStatus
+    summary: Summary | None
+
+
 class Service:
     """While the store is down it answers from memory what it can, and refuses the rest at once."""
 
@@ -51,7 +58,7 @@ class Service:
         self._lock, self._counting = threading.Lock(), threading.Lock()
         self._counts: dict[str, int] = {}
         self._counts_until = 0.0
-        self._finished: TTLCache[str, JobStatus] = TTLCache(REMEMBERED_JOBS, LINK_SECONDS / 24)
+        self._finished: TTLCache[str, _Success] = TTLCache(REMEMBERED_JOBS, LINK_SECONDS / 24)
         self._recent: TTLCache[str, JobStatus] = TTLCache(REMEMBERED_JOBS, FRESH_SECONDS)
         self._streams: LRUCache[str, tuple[threading.Lock, History]] = LRUCache(REMEMBERED_JOBS)
 
@@ -182,8 +189,14 @@ class Service:
                     self._streams.pop(job.id, None)
 
     def _read(self, job: Job) -> JobStatus:
+        """A success that is known costs one request: only a deletion changes it, and that begins with the summary."""
+        summary = read_summary(job)
+        with self._lock:
+            known = self._finished.get(job.id)
+        if known and summary and summary.row and summary == known.summary:
+            return aged_by(summary, job, known.status)
         try:
-            status = with_links(full_status(job, self.dispatcher.positions), self.store)
+            status = with_links(status_given(job, summary, self.dispatcher.positions), self.store)
         except JobError as error:
             if error.code == "job_unknown":
                 self._forget(job.id)
@@ -193,7 +206,7 @@ class Service:
             if status.is_active:  # one that has ended may be deleted at any moment
                 self._recent[job.id] = status
             if status.state == "succeeded":
-                self._finished[job.id] = status
+                self._finished[job.id] = _Success(status, summary)
         return status
 
     def _last_known(self, job_id: str) -> JobStatus | None:
@@ -202,7 +215,8 @@ class Service:
         if job_id in self._queue:
             return JobStatus(job_id, "queued", details={"store_unreachable_seconds": round(self._queue.outage_seconds)})
         with self._lock:
-            return self._finished.get(job_id)
+            known = self._finished.get(job_id)
+        return known.status if known else None
 
     def _afresh(self, job: Job) -> JobStatus:
         self._forget(job.id)
