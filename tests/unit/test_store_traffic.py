@@ -30,6 +30,7 @@ class WatchedStore(LocalStore):
     def __init__(self, root):
         super().__init__(root)
         self.listings, self.after_listing, self.loses_answer = 0, None, False
+        self.during_next_put = None
 
     def list(self, prefix):
         self.listings += 1
@@ -39,6 +40,9 @@ class WatchedStore(LocalStore):
         return entries
 
     def put(self, key, data):
+        meanwhile, self.during_next_put = self.during_next_put, None
+        if meanwhile:
+            meanwhile()
         super().put(key, data)
         if self.loses_answer:
             self.loses_answer = False
@@ -67,6 +71,15 @@ class Writer:
     def flush(self):
         self.unstored.flush(self.job)
 
+    def beat_while_flushing(self):
+        def meanwhile():
+            self.add()
+            self.beat()
+
+        self.add()
+        self.job.store.during_next_put = meanwhile
+        self.flush()
+
     def flush_unanswered(self):
         self.add()
         self.job.store.loses_answer = True
@@ -81,9 +94,8 @@ def test_each_event_is_read_once_and_in_order_whenever_its_attempt_writes_or_die
         writer = Writer(job, number)
 
         def write(writer=writer):
-            for action in draw.choices(
-                [writer.add, writer.beat, writer.flush, writer.flush_unanswered], [5, 3, 1, 1], k=3
-            ):
+            actions = [writer.add, writer.beat, writer.flush, writer.flush_unanswered, writer.beat_while_flushing]
+            for action in draw.choices(actions, [5, 3, 1, 1, 1], k=3):
                 action()
 
         job.store.after_listing = write
@@ -94,6 +106,14 @@ def test_each_event_is_read_once_and_in_order_whenever_its_attempt_writes_or_die
         writer.beat()  # its last write
         sent += writer.sent
     assert [*read, *follower.unread()] == sent == list(History(job).unread())
+
+
+def test_a_last_heartbeat_written_during_a_flush_repeats_nothing_after_the_outcome(job):
+    writer = Writer(job, 1)
+    writer.beat_while_flushing()
+    writer.add()
+    writer.flush()
+    assert list(History(job).unread()) == writer.sent
 
 
 def test_skipping_covers_what_a_heartbeat_carries(job):

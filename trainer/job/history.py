@@ -43,6 +43,7 @@ class UnstoredEvents:
         self._attempt = attempt
         self._events: list[Event] = []
         self._stored_bytes, self._stored_at = 0, 0.0
+        self._in_flight = 0  # the events of the chunk that is being written
         self._flushing, self._changing = threading.Lock(), threading.Lock()
 
     def add(self, event: Event) -> None:
@@ -53,16 +54,25 @@ class UnstoredEvents:
         return self._stored_bytes > 0 and len(self._events) < MOST_CARRIED and now - self._stored_at < CARRY_SECONDS
 
     def carried_by(self, beat: Beat) -> Beat:
+        """No more than a chunk that is on its way holds: a reader would meet the rest again in the one after."""
         with self._changing:
-            return replace(beat, events=self._events[:MOST_CARRIED], stored_event_bytes=self._stored_bytes)
+            count = min(self._in_flight or MOST_CARRIED, MOST_CARRIED)
+            return replace(beat, events=self._events[:count], stored_event_bytes=self._stored_bytes)
 
     def flush(self, job: Job) -> None:
         with self._flushing:
-            if events := self._events[:]:
+            with self._changing:
+                events = self._events[:]
+                self._in_flight = len(events)
+            if not events:
+                return
+            try:
                 size = write_chunk(job, self._attempt, events)
                 with self._changing:
                     del self._events[: len(events)]
                     self._stored_bytes, self._stored_at = self._stored_bytes + size, job.clock.now()
+            finally:
+                self._in_flight = 0
 
 
 class History:
