@@ -30,5 +30,16 @@ def test_flux_trains_and_samples_in_8_gib_as_planned(script):
     assert row["planned_gb"] == pytest.approx(row["peak_gb"], rel=0.15)
 
 
+def test_the_plan_counts_what_flux2_keeps_without_checkpointing(script):
+    (row,) = json.loads(script("fit", "two-field:flux2-klein-4b", "--card", "48", "--json"))
+    assert row["layout"] == row["plan"]["layout"] and not row["layout"]["gradient_checkpointing"]
+    assert row["planned_gb"] == pytest.approx(row["peak_gb"], rel=0.05)
+
+
+def test_the_plan_foresees_that_the_vae_of_wan_5b_outgrows_12_gib(script):
+    (row,) = json.loads(script("fit", "wan-5b.yaml", "--card", "12", "--json"))
+    assert row["error"].startswith("cache: OutOfMemoryError") and not row["plan"]["fits"]
+
+
 def test_a_step_costs_no_more_than_the_stock_one(script):
     assert "| smollm2-135m |" in script("step_costs", "smollm2-135m")  # it fails if any figure is higher

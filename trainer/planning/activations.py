@@ -63,7 +63,10 @@ class Pass:
         entry, scores = self.size * stream, self.workload.unfused_heads * self.workload.tokens**2
         kept += scores * (FP32 + 2 * self.size)  # after the cap, after the softmax, and cast
         unseen = stream * self.workload.also_kept
-        backward = max(widest + entry, scores * FP32, stream * self.workload.least_backward)
+        gated = self._by_gate_beside_attention(block, layers)  # freed before the widest gradient is made
+        if gated:  # its norm has no weights, and its modulation lies outside the block
+            kept += gated + stream * FP32
+        backward = max(widest + entry - gated, scores * FP32, stream * self.workload.least_backward)
         return Use(entry, kept + unseen, backward, 3 * widest + 3 * entry + unseen)
 
     def _rows(self, layer: Layer) -> float:
@@ -97,6 +100,11 @@ class Pass:
         routed = max((2 * self._rows(layer) * block.width for layer in layers if layer.is_expert), default=0)
         steps = 3 * FP32 * widened * self.workload.has_unfused_activation  # written out, each step keeps its input
         return self.size * (widened + narrowed * is_gated + routed) + steps
+
+    def _by_gate_beside_attention(self, block: Block, layers: list[Layer]) -> float:
+        """Where one layer feeds both, the activation's output is kept, and so are the two results once joined."""
+        fused = [layer for layer in layers if layer.path.endswith("to_qkv_mlp_proj")]
+        return sum(self._rows(layer) * self.size * (layer.outputs - 2 * block.width) for layer in fused)
 
     def _by_norms(self, block: Block) -> float:
         norms = [norm for norm in block.norms if not _NORM_OF_HEADS.search(norm.path)]

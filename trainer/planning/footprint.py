@@ -26,6 +26,7 @@ BYTES_OF_A_REBUILT_WEIGHT = 16
 _VAE_MAPS = {"encoder": 5, "decoder": 6}
 _VIDEO_VAE_MAPS = {"encoder": 10, "decoder": 18}
 _CLIP_MAPS = {"encoder": 36, "decoder": 58}  # four frames at a time, with two earlier ones for each convolution
+_FOLDED_CLIP_MAPS = {"encoder": 45, "decoder": 84}  # a VAE that folds pixels also has a shortcut around each stage
 
 
 class Weights(NamedTuple):
@@ -256,7 +257,10 @@ class Footprint:
         return self._last_of_vae[0] / 3
 
     def _vae_work(self, half: str, pixels: int, frames: int = 1) -> float:
-        maps = _CLIP_MAPS if frames > 1 else _VIDEO_VAE_MAPS if len(self._last_of_vae) == 5 else _VAE_MAPS
+        if frames > 1:
+            maps = _FOLDED_CLIP_MAPS if self._folded > 1 else _CLIP_MAPS
+        else:
+            maps = _VIDEO_VAE_MAPS if len(self._last_of_vae) == 5 else _VAE_MAPS
         width = self._last_of_vae[1]
         if half == "encoder" and self._takes_clips:  # which may be narrower than the decoder
             assert self._autoencoder
